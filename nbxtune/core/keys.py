@@ -1,0 +1,75 @@
+"""Keys and configs: what a winner is stored under, and what it is."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+Value: TypeAlias = int | float | str | bool | None
+Shape: TypeAlias = dict[str, Value]
+Config: TypeAlias = dict[str, Value]
+
+
+class Bucket(NamedTuple):
+    """A range of sizes, both ends included."""
+
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        return str(self.low) if self.low == self.high else f"{self.low}..{self.high}"
+
+
+@dataclass(frozen=True)
+class Key:
+    kernel: str
+    """`campaign/kernel`."""
+    dtype: str
+    parts: tuple[tuple[str, Value | Bucket], ...]
+    """In the campaign's order, which is for reading only: see `identity`."""
+
+    @property
+    def identity(self) -> str:
+        """The same for equal keys, whatever the order of their names."""
+        return digest([self.kernel, self.dtype, dict(self.parts)])
+
+    @property
+    def sizes(self) -> str:
+        return describe(dict(self.parts))
+
+    def holds(self, shape: Mapping[str, object]) -> bool:
+        return all(name in shape and _holds(part, shape[name]) for name, part in self.parts)
+
+    def overlaps(self, other: Key) -> bool:
+        """Whether one launch could belong to both keys."""
+        theirs = dict(other.parts)
+        return (self.kernel, self.dtype) == (other.kernel, other.dtype) and all(
+            _meet(part, theirs[name]) for name, part in self.parts if name in theirs
+        )
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.dtype} {self.sizes}".rstrip()
+
+
+def _holds(part: Value | Bucket, value: object) -> bool:
+    if isinstance(part, Bucket):
+        return isinstance(value, int) and part.low <= value <= part.high
+    return part == value
+
+
+def _meet(one: Value | Bucket, other: Value | Bucket) -> bool:
+    if isinstance(one, Bucket) and isinstance(other, Bucket):
+        return one.low <= other.high and other.low <= one.high
+    return _holds(other, one) if isinstance(other, Bucket) else _holds(one, other)
+
+
+def describe(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def digest(data: object) -> str:
+    """A short, stable hash of JSON data."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:16]
