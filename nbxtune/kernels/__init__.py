@@ -1,0 +1,1 @@
+"""Bundled Triton kernels, each with a plain-torch reference to be checked against."""
