@@ -16,17 +16,6 @@ DEFAULT = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_sta
 BAND_TILES = tl.constexpr(8)
 
 
-@triton.jit
-def _load_operand(tile, mask, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """A 16-bit operand beside an fp32 one is widened here, after it has crossed memory."""
-    values = tl.load(tile, mask=mask, other=0.0).to(DTYPE)
-    if PRECISION == "ieee" and tile.dtype.element_ty != DTYPE:
-        # This changes no value. Without it the compiler moves the widening into the scalar dot,
-        # where every thread repeats it for whole rows and the registers spill.
-        values = tl.where(mask, values, 0.0)
-    return values
-
-
 @triton.heuristics({"EVEN_K": lambda arguments: arguments["K"] % arguments["BLOCK_K"] == 0})
 @triton.jit(do_not_specialize=["M"])
 def product_kernel(
@@ -76,8 +65,13 @@ def product_kernel(
         if not EVEN_K:
             a_mask &= k[None, :] < K - start
             b_mask &= k[:, None] < K - start
-        a_values = _load_operand(a_tile, a_mask, out.dtype.element_ty, PRECISION)
-        b_values = _load_operand(b_tile, b_mask, out.dtype.element_ty, PRECISION)
+        # A 16-bit operand beside an fp32 one is widened here, after it has crossed memory.
+        a_values = tl.load(a_tile, mask=a_mask, other=0.0).to(out.dtype.element_ty)
+        b_values = tl.load(b_tile, mask=b_mask, other=0.0).to(out.dtype.element_ty)
+        if PRECISION == "ieee" and a.dtype != b.dtype:
+            # This changes no value, but has both tiles laid out afresh for the scalar dot, which
+            # otherwise spills registers at nearly every tile size.
+            a_values, b_values = tl.where(a_mask, a_values, 0.0), tl.where(b_mask, b_values, 0.0)
         total = tl.dot(a_values, b_values, total, input_precision=PRECISION)
         a_tile += widened(a_stride_k, INT64) * BLOCK_K
         b_tile += widened(b_stride_k, INT64) * BLOCK_K
