@@ -1,0 +1,1 @@
+"""Turns a campaign file into a typed plan."""

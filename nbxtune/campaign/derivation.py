@@ -1,0 +1,67 @@
+"""The names of a shape that are computed from its other names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from nbxtune.campaign.axes import require_finite
+from nbxtune.campaign.formulas import Formula, as_whole, evaluate
+from nbxtune.core.expressions import Expression, ExpressionError
+from nbxtune.core.keys import Shape
+
+
+class Derivation:
+    def __init__(self, formulas: Mapping[str, Formula]) -> None:
+        needs = {name: sorted(formula.expression.names) for name, formula in formulas.items()}
+        try:
+            order = list(TopologicalSorter(needs).static_order())
+        except CycleError as error:
+            cycle = error.args[1]
+            formulas[cycle[0]].source.fail(
+                f"{cycle[0]} is defined by itself ({' -> '.join(cycle)}). Give one of these names a value."
+            )
+        self.formulas = {name: formulas[name] for name in order if name in formulas}
+        """Each comes after those that it uses."""
+        self._inlined: dict[Expression, Formula] = {}
+
+    def without(self, names: Collection[str]) -> Derivation:
+        return Derivation({name: formula for name, formula in self.formulas.items() if name not in names})
+
+    def complete(self, shape: Shape, dtype: str) -> Shape:
+        """The shape with every derived name computed anew."""
+        scope: Shape = {**shape, "dtype": dtype}
+        for name, formula in self.formulas.items():
+            scope[name] = as_whole(evaluate(formula, scope))
+            require_finite(name, scope[name], formula.source)
+        del scope["dtype"]
+        return scope
+
+    def feeding(self, names: Iterable[str]) -> set[str]:
+        """These names, and all that they are computed from."""
+        found = set(names)
+        for name, formula in reversed(self.formulas.items()):
+            if name in found:
+                found |= formula.expression.names
+        return found
+
+    def following(self, names: Iterable[str]) -> set[str]:
+        """These names, and all that are computed from them."""
+        found = set(names)
+        for name, formula in self.formulas.items():
+            if found & formula.expression.names:
+                found.add(name)
+        return found
+
+    def inline(self, formula: Formula) -> Formula:
+        """The formula in terms of names that are not derived."""
+        written = formula.expression
+        if written not in self._inlined:
+            expression = written
+            try:
+                for name, derived in reversed(self.formulas.items()):
+                    expression = expression.substitute({name: derived.expression})
+            except ExpressionError as error:
+                formula.source.fail(f"with the shape's expressions written into `{written}`, {error}")
+            self._inlined[written] = Formula(expression, formula.source)
+        return self._inlined[written]

@@ -1,0 +1,241 @@
+"""One kernel of a campaign: its fields checked against each other, and turned into a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from nbxtune.campaign import formulas
+from nbxtune.campaign.axes import count_combinations
+from nbxtune.campaign.candidates import WrittenConfigs, require_candidates
+from nbxtune.campaign.code_refs import read_code_ref
+from nbxtune.campaign.derivation import Derivation
+from nbxtune.campaign.document import Node
+from nbxtune.campaign.formulas import Formula
+from nbxtune.campaign.inputs import DeclaredInputs
+from nbxtune.campaign.keying import KeyMaker
+from nbxtune.campaign.rows import Listed, Row, read_bucket_rules
+from nbxtune.campaign.schema import KernelFields
+from nbxtune.campaign.sizes import SizeSearch
+from nbxtune.core.dtypes import DTYPES, dtype_name
+from nbxtune.core.errors import did_you_mean
+from nbxtune.core.keys import Key, Shape, digest
+from nbxtune.core.plan import CodeRef, Condition, KernelPlan, KeyPlan, Rules
+
+
+@dataclass(frozen=True)
+class ExpandedKernel:
+    plan: KernelPlan
+    keys: tuple[KeyPlan, ...]
+    _maker: KeyMaker
+    _listed: Sequence[Listed]
+
+    def replan(self, key: Key, shape: Shape) -> KeyPlan | None:
+        if self.plan.check and not self.plan.tolerance.keys() & {"*", key.dtype}:
+            return None
+        return self._maker.replan(key, shape, self._listed)
+
+
+class WrittenKernel:
+    """Reads and counts on construction. Nothing is multiplied out until `expand`."""
+
+    def __init__(self, name: str, fields: KernelFields, node: Node, rules: Rules) -> None:
+        self.node = node
+        self._fields = fields
+        self._dtypes = list(dict.fromkeys(fields.dtype or ["fp32"]))
+        self._bucket_rules = read_bucket_rules(fields.buckets or {}, node.at("buckets"))
+        self._rows = [
+            Row(row, node.at("shapes", index), self._bucket_rules)
+            for index, row in enumerate(fields.shapes or [{}])
+        ]
+        self._shape_names = dict.fromkeys(name for row in self._rows for name in row.sources).keys()
+        self._configs = WrittenConfigs(fields, node)
+        self._inputs = (
+            DeclaredInputs(fields.inputs, node.at("inputs"), self._shape_names)
+            if isinstance(fields.inputs, dict)
+            else None
+        )
+        self._plan = self._read_plan(name, rules)
+        self._key_names = self._read_key_names()
+        self._check_rows()
+        self.shape_count = len(self._dtypes) * sum(count_combinations(row.axes) for row in self._rows)
+        self.config_count = self._configs.count
+
+    def expand(self) -> ExpandedKernel:
+        plan = self._plan
+        search = SizeSearch(plan.shape_conditions)
+        sizes = self._size_names()
+        listed = [
+            each for dtype in self._dtypes for row in self._rows for each in row.listed(dtype, sizes, search)
+        ]
+        if not listed:
+            conditions = " and ".join(f"`{condition.expression}`" for condition in plan.shape_conditions)
+            plan.shape_conditions[0].source.fail(
+                f"`where` leaves no shape for {plan.name}: none meets {conditions}. "
+                "Loosen it, or list a shape that does."
+            )
+        maker = KeyMaker(plan.name, self.node, self._key_names, self._bucket_rules, self._inputs, search)
+        keys = tuple(maker.plan(key, timed, others) for key, (timed, *others) in maker.group(listed).items())
+        plan = replace(
+            plan,
+            configs=self._configs.expand(),
+            inputs_digest=self._inputs_digest(listed),
+            shape_conditions=_in_key_names(plan.shape_conditions, listed, keys),
+        )
+        require_candidates(plan, (key.timed for key in keys))
+        return ExpandedKernel(plan, keys, maker, listed)
+
+    def _read_plan(self, name: str, rules: Rules) -> KernelPlan:
+        fields, node = self._fields, self.node
+        call = self._code("call") or node.fail(
+            f"{name} has no `call`. Add `call: file.py:function`, the function that launches the kernel."
+        )
+        if fields.inputs is None:
+            node.fail(f"{name} has no `inputs`. Add a mapping such as {{x: [M, N]}}, or file.py:function.")
+        if fields.reference is None and fields.check is None:
+            node.fail(f"{name} has nothing to be proven against. Add a `reference`, or else a `check`.")
+        if fields.reference is not None and fields.check is not None:
+            node.at("check").fail("`check` replaces `reference`, but both are given. Keep only one.")
+        if fields.kernel is None and not self._configs.count:
+            node.fail(f"{name} has no configs to try. Add a `grid` or `configs`, or an autotuned `kernel`.")
+        shape_conditions, config_conditions = self._read_conditions()
+        return KernelPlan(
+            name=name,
+            source=node.source,
+            campaign_file=node.source.file.resolve(),
+            rules=rules,
+            call=call,
+            kernel=self._code("kernel"),
+            reference=self._code("reference"),
+            check=self._code("check"),
+            baseline=self._code("baseline"),
+            make_inputs=self._code("inputs"),
+            tolerance=self._read_tolerance(),
+            parameter_sources=self._configs.sources,
+            config_conditions=config_conditions,
+            shape_conditions=shape_conditions,
+            default=fields.default,
+            key_readers=self._read_key_readers(),
+            timing=fields.timing or "cold",
+            search=fields.search or "exhaustive",
+            deterministic=bool(fields.deterministic),
+        )
+
+    def _code(self, field: str) -> CodeRef | None:
+        written = getattr(self._fields, field)
+        return read_code_ref(written, self.node.at(field).source) if isinstance(written, str) else None
+
+    def _read_tolerance(self) -> dict[str, float]:
+        written = self._fields.tolerance
+        if isinstance(written, float):
+            return {"*": written}
+        tolerance: dict[str, float] = {}
+        for spelling, deviation in (written or {}).items():
+            entry = self.node.at("tolerance", spelling)
+            dtype = dtype_name(spelling) or entry.fail(
+                f"{spelling!r} is not a dtype. {did_you_mean(spelling, DTYPES)}"
+            )
+            if dtype in tolerance:
+                entry.fail(f"the tolerance for {dtype} is repeated. Keep only one.")
+            tolerance[dtype] = deviation
+        if self._fields.check and (missing := [dtype for dtype in self._dtypes if dtype not in tolerance]):
+            self.node.at("tolerance" if written else "check").fail(
+                f"`check` needs a `tolerance` for {', '.join(missing)}. Add the largest deviation to accept."
+            )
+        return tolerance
+
+    def _read_conditions(self) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
+        """Those on shapes, and those on configs."""
+        on_shapes, on_configs = [], []
+        for index, text in enumerate(self._fields.where or ()):
+            condition = formulas.parse(text, self.node.at("where", index).source)
+            names = condition.expression.names
+            if self._configs.count:
+                formulas.require_names(condition, [*self._shape_names, *sorted(self._configs.tuned), "dtype"])
+            for name in sorted(names & self._configs.tuned & self._shape_names):
+                condition.source.fail(f"{name} is both a shape's name and a tuned parameter. Rename one.")
+            (on_shapes if names <= {*self._shape_names, "dtype"} else on_configs).append(condition)
+        return tuple(on_shapes), tuple(on_configs)
+
+    def _read_key_readers(self) -> dict[str, str]:
+        written = self._fields.key if isinstance(self._fields.key, dict) else {}
+        return {
+            name: formulas.parse(text, self.node.at("key", name).source).expression.text
+            for name, text in written.items()
+            if text is not None
+        }
+
+    def _read_key_names(self) -> list[str] | None:
+        for name in self._bucket_rules:
+            if name not in self._shape_names:
+                advice = did_you_mean(name, self._shape_names) or "Add it to `shapes`."
+                self.node.at("buckets", name).fail(f"{name!r} is bucketed, but no shape has it. {advice}")
+        if self._fields.key is None:
+            return None
+        for index, name in enumerate(self._fields.key):
+            for row in self._rows:
+                if name not in row.scope_names:
+                    self.node.at("key", index, name).fail(
+                        f"{name!r} is in the key, but not in the shape on line {row.source.line}. "
+                        f"{did_you_mean(name, row.sources) or 'Add it to `shapes`.'}"
+                    )
+        for name in self._bucket_rules:
+            if name not in self._fields.key:
+                self.node.at("buckets", name).fail(
+                    f"{name} is bucketed, but is not in the key. Add it to `key`, or remove its bucket."
+                )
+        return [name for name in dict.fromkeys(self._fields.key) if name != "dtype"]
+
+    def _size_names(self) -> set[str]:
+        return {*self._bucket_rules, *(self._inputs.size_names if self._inputs else ())}
+
+    def _check_rows(self) -> None:
+        plan = self._plan
+        shared = [*(self._inputs.formulas if self._inputs else ()), *plan.shape_conditions]
+        needed = {name: each for each in shared for name in sorted(each.expression.names & self._shape_names)}
+        numbers = self._size_names().union(
+            *(each.expression.arithmetic_names for each in (*shared, *plan.config_conditions))
+        )
+        for row in self._rows:
+            for name, formula in needed.items():
+                if name not in row.sources:
+                    row.source.fail(
+                        f"this shape lacks {name}, which line {formula.source.line} uses. Add it."
+                    )
+            row.require_numbers(numbers.union(*(each.expression.arithmetic_names for each in row.formulas)))
+
+    def _inputs_digest(self, listed: Sequence[Listed]) -> str:
+        derived = set()
+        for derivation in {each.derivation for each in listed}:
+            # A function is handed every name.
+            used = derivation.feeding(self._inputs.shape_names if self._inputs else derivation.formulas)
+            derived |= {
+                (name, each.expression.canonical)
+                for name, each in derivation.formulas.items()
+                if name in used
+            }
+        return digest([self._inputs.canonical() if self._inputs else None, sorted(derived)])
+
+
+def _in_key_names(
+    conditions: Sequence[Condition], listed: Sequence[Listed], keys: Sequence[KeyPlan]
+) -> tuple[Condition, ...]:
+    """The conditions for a lookup, which knows only a key's names.
+
+    Any other name is written out, provided that every listed shape defines it in the same way.
+    """
+    if not conditions:
+        return ()
+    in_every_key = set.intersection(*({name for name, _ in each.key.parts} for each in keys))
+    agreed: dict[str, Formula] = {}
+    for name in set(chain.from_iterable(each.shape for each in listed)) - in_every_key:
+        texts = {
+            each.derivation.formulas[name].expression.text
+            if name in each.derivation.formulas
+            else repr(each.shape.get(name))
+            for each in listed
+        }
+        if len(texts) == 1:
+            agreed[name] = formulas.parse(texts.pop(), conditions[0].source)
+    return tuple(map(Derivation(agreed).inline, conditions))

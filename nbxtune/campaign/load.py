@@ -1,0 +1,157 @@
+"""Campaign files to plans. Every mistake is a `CampaignError` that starts with the file and the line.
+
+`load_campaigns` gives the keys that the files list. `load_key` gives the plan of one stored key, listed or
+not; a file is parsed once however many of its keys are asked for, and again only when it changes.
+"""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbxtune.campaign.code_refs import read_code_ref
+from nbxtune.campaign.document import Node, parse_document, read_bytes
+from nbxtune.campaign.kernel import ExpandedKernel, WrittenKernel
+from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES
+from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields, validate
+from nbxtune.core.keys import Key, Shape
+from nbxtune.core.plan import Campaign, KernelPlan, KeyPlan, Rules, Source
+
+# A rehearsal that gives one field of a pair sets the kernel's other one aside.
+_RIVALS = {"grid": "configs", "configs": "grid", "reference": "check", "check": "reference"}
+
+
+class _Loaded(NamedTuple):
+    name: str
+    name_source: Source
+    kernels: dict[str, ExpandedKernel]
+
+
+def load_campaigns(paths: Sequence[Path], *, rehearsal: bool) -> tuple[Campaign, ...]:
+    files: dict[str, Path] = {}
+    campaigns: dict[str, Campaign] = {}
+    kernel_sources: dict[str, Source] = {}
+    for file in map(Path, paths):
+        content = read_bytes(file)
+        if (real := os.path.realpath(file)) in files:
+            continue
+        files[real] = file
+        name, name_source, kernels = _load(file, content, rehearsal)
+        if name in campaigns:
+            name_source.fail(
+                f"{campaigns[name].file} is also a campaign named {name!r}, and their entries would mix. "
+                "Give one of them another `name`."
+            )
+        for kernel_name, kernel in kernels.items():
+            if earlier := kernel_sources.get(kernel_name):
+                kernel.plan.source.fail(
+                    f"{earlier.file}:{earlier.line} also defines a kernel known as {kernel_name!r}. Rename one."
+                )
+            kernel_sources[kernel_name] = kernel.plan.source
+        campaigns[name] = Campaign(name, file, tuple((each.plan, each.keys) for each in kernels.values()))
+    return tuple(campaigns.values())
+
+
+def load_key(
+    file: Path, kernel: str, key: Key, shape: Shape, *, rehearsal: bool
+) -> tuple[KernelPlan, KeyPlan] | None:
+    """The plan that proves a stored key again. `kernel` is `campaign/kernel`; `shape` is the one timed.
+
+    None if the campaign cannot prove it any more: the kernel is gone, the shape lacks a name that is
+    needed, no input depends on a bucketed name, or `where` allows no size in the key.
+    """
+    expanded = _load_once(file, file.resolve(), read_bytes(file), rehearsal).kernels.get(kernel)
+    key_plan = expanded.replan(key, shape) if expanded else None
+    return (expanded.plan, key_plan) if expanded and key_plan else None
+
+
+@lru_cache(maxsize=32)
+def _load_once(file: Path, _resolved: Path, content: bytes, rehearsal: bool) -> _Loaded:
+    return _load(file, content, rehearsal)
+
+
+def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
+    root = parse_document(file, content)
+    fields = validate(root)
+    name = _checked_name(file.stem if fields.name is None else fields.name, root.at("name").source)
+    if not fields.kernels:
+        root.at("kernels").fail("there are no kernels. `nbxtune init` writes a campaign to start from.")
+    rules = _read_rules(fields.rules or RuleFields(), root.at("rules"), rehearsal)
+    real: list[WrittenKernel] = []
+    rehearsed: list[WrittenKernel] = []
+    for short_name, written in fields.kernels.items():
+        node = root.at("kernels", short_name)
+        full_name = f"{name}/{_checked_name(short_name, node.source)}"
+        real.append(WrittenKernel(full_name, _with_search(written, fields), node, rules))
+        if written.rehearsal:
+            changed, changed_node = _rehearsed(written, written.rehearsal, node)
+            rehearsed.append(WrittenKernel(full_name, _with_search(changed, fields), changed_node, rules))
+        else:
+            rehearsed.append(real[-1])
+    _refuse_beyond_limits(real)
+    _refuse_beyond_limits(rehearsed)
+    # Both are expanded, so that a laptop finds the mistakes that would stop the run on a GPU, and the reverse.
+    expanded = {kernel: kernel.expand() for kernel in dict.fromkeys(real + rehearsed)}
+    chosen = [expanded[kernel] for kernel in (rehearsed if rehearsal else real)]
+    return _Loaded(name, root.at("name").source, {kernel.plan.name: kernel for kernel in chosen})
+
+
+def _checked_name(name: str, source: Source) -> str:
+    if not name.strip():
+        source.fail("the name is empty. Write one.")
+    if len(name) > MAX_NAME_LENGTH:
+        source.fail(f"the name is over the limit of {MAX_NAME_LENGTH} characters. Shorten it.")
+    if any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in name):
+        source.fail(f"the name {name!r} holds a control character. Remove it.")
+    # macOS hands back a file's name with its accents decomposed.
+    return unicodedata.normalize("NFC", name)
+
+
+def _with_search(kernel: KernelFields, campaign: CampaignFields) -> KernelFields:
+    return kernel.model_copy(update={"search": kernel.search or campaign.search})
+
+
+def _rehearsed(kernel: KernelWithRehearsal, rehearsal: KernelFields, node: Node) -> tuple[KernelFields, Node]:
+    given = {field: getattr(rehearsal, field) for field in rehearsal.model_fields_set}
+    displaced = {rival: None for field, rival in _RIVALS.items() if given.get(field) is not None}
+    entries = node.entries | node.at("rehearsal").entries
+    return kernel.model_copy(update=displaced | given), replace(node, value=entries)
+
+
+def _read_rules(fields: RuleFields, node: Node, rehearsal: bool) -> Rules:
+    refusals = tuple(
+        read_code_ref(written, node.at("refusals", index).source)
+        for index, written in enumerate(fields.refusals or ())
+    )
+    given: dict[str, Any] = {
+        "compile_timeout_s": fields.compile_timeout,
+        "launch_timeout_s": fields.launch_timeout,
+        "memory_limit_bytes": fields.memory_limit,
+        "swap": fields.swap,
+        "on_fault": fields.on_fault,
+    }
+    rules = Rules(refusals=refusals, **{name: value for name, value in given.items() if value is not None})
+    if rehearsal or fields.slow is None:
+        rules = replace(rules, vs_best=None, vs_oracle=None)
+    return replace(rules, **fields.slow.model_dump(exclude_unset=True)) if fields.slow else rules
+
+
+def _refuse_beyond_limits(kernels: Sequence[WrittenKernel]) -> None:
+    shapes = configs = 0
+    for kernel in kernels:
+        shapes, configs = shapes + kernel.shape_count, configs + kernel.config_count
+        for count, limit, noun, field in (
+            (shapes, MAX_SHAPES, "shapes", "shapes"),
+            (configs, MAX_CONFIGS, "configs", "grid"),
+        ):
+            if count > limit:
+                total = f"{count:,}" if count < 10**18 else "more than 10^18"
+                kernel.node.at(field).fail(
+                    f"this brings the campaign to {total} {noun}, over the limit of {limit:,}. "
+                    "List fewer values, or split the campaign."
+                )

@@ -1,0 +1,152 @@
+"""`shapes` and `buckets`: from the rows as written to the shapes that they list."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeAlias
+
+from nbxtune.campaign import formulas
+from nbxtune.campaign.axes import Axis, combinations, read_axes, require_finite
+from nbxtune.campaign.derivation import Derivation
+from nbxtune.campaign.document import Node
+from nbxtune.campaign.formulas import Formula
+from nbxtune.campaign.limits import MAX_SHAPES
+from nbxtune.campaign.schema import BucketFields, ShapeValue, Span, StepRule
+from nbxtune.campaign.sizes import SizeSearch
+from nbxtune.core.buckets import BucketRule, Edges, Fine, Pow2, Step
+from nbxtune.core.keys import Bucket, Shape, Value
+from nbxtune.core.plan import Source
+
+_Cell: TypeAlias = Value | Formula | Bucket
+"""A bucket stands for its highest legal size."""
+
+_RESERVED = {
+    "dtype": "Set the kernel's `dtype`, or use a name such as out_dtype.",
+    "device": "Choose the device with --device.",
+}
+# Stricter than for inputs: values such as NT sit beside names such as N, and sizes are checked anyway.
+_NEAR_MISS_LIKENESS = 0.8
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One shape of a row, at one dtype."""
+
+    shape: Shape
+    dtype: str
+    derivation: Derivation
+    """Leaves out bucketed names: a key holds all their sizes, however the listed one was worked out."""
+    row: Row
+
+
+def read_bucket_rules(written: Mapping[str, BucketFields], node: Node) -> dict[str, BucketRule]:
+    rules: dict[str, BucketRule] = {}
+    for name, rule in written.items():
+        try:
+            if isinstance(rule, StepRule):
+                rules[name] = Step(rule.step)
+            elif isinstance(rule, list):
+                rules[name] = Edges(tuple(rule))
+            else:
+                rules[name] = Pow2() if rule == "pow2" else Fine()
+        except ValueError as error:
+            node.at(name).fail(f"for {name}, {error}")
+    return rules
+
+
+class Row:
+    def __init__(
+        self, written: Mapping[str, list[ShapeValue]], node: Node, rules: Mapping[str, BucketRule]
+    ) -> None:
+        self.source = node.source
+        self._rules = rules
+        axes: list[Axis[Value | Span]] = read_axes(written, node)  # type: ignore[arg-type]
+        self.sources = {name: axis.source for axis in axes for name in axis.names}
+        """The row's names, in the order written."""
+        self.scope_names = dict.fromkeys([*self.sources, "dtype"]).keys()
+        self.formulas: list[Formula] = []
+        self._words: dict[str, tuple[str, Source]] = {}
+        for name, advice in _RESERVED.items():
+            if name in self.sources:
+                self.sources[name].fail(f"{name!r} cannot be a name in a shape. {advice}")
+        self.axes = [self._read_axis(axis) for axis in axes]
+
+    def require_numbers(self, names: Collection[str]) -> None:
+        """A bare word where a number is needed is a misspelt name, not text."""
+        for name, (word, source) in self._words.items():
+            if name in names:
+                others = [other for other in self.sources if other != name]
+                formulas.refuse_word(word, others, source, f"{name} has to be a number")
+
+    def listed(self, dtype: str, size_names: Collection[str], search: SizeSearch) -> Iterator[Listed]:
+        """The row's shapes that meet the shape conditions."""
+        derivations: dict[object, tuple[Derivation, Derivation]] = {}
+        for cells in combinations(self.axes):
+            shape: Shape = dict.fromkeys(cells)
+            derived, spans = {}, {}
+            for name, cell in cells.items():
+                if isinstance(cell, Formula):
+                    derived[name] = cell
+                elif isinstance(cell, Bucket):
+                    spans[name], shape[name] = cell, cell.high
+                else:
+                    shape[name] = formulas.as_whole(cell) if name in size_names else cell
+            if (pattern := tuple(derived.items())) not in derivations:
+                whole = Derivation(derived)
+                derivations[pattern] = whole, whole.without(self._rules)
+            whole, unbucketed = derivations[pattern]
+            if spans:
+                tops = {name: span.high for name, span in spans.items()}
+                # With no legal size the tops stay, and are refused below with the reason, if there is one.
+                shape |= search.nearest(tops, spans, whole, {**shape, "dtype": dtype}) or {}
+            shape = whole.complete(shape, dtype)
+            scope = {**shape, "dtype": dtype}
+            if all(formulas.evaluate(condition, scope) for condition in search.conditions):
+                yield Listed(shape, dtype, unbucketed, self)
+
+    def _read_axis(self, axis: Axis[Value | Span]) -> Axis[_Cell]:
+        choices: list[tuple[_Cell, ...]] = []
+        for choice, source in zip(axis.choices, axis.choice_sources, strict=True):
+            if isinstance(choice[0], Span):
+                choices += [(bucket,) for bucket in self._read_span(axis.names[0], choice[0], source)]
+            else:
+                named = zip(axis.names, choice, strict=True)
+                choices.append(tuple(self._read_cell(name, cell, source) for name, cell in named))  # type: ignore[arg-type]
+            if len(choices) > MAX_SHAPES:
+                source.fail(
+                    f"{', '.join(axis.names)} takes over the limit of {MAX_SHAPES:,} values. "
+                    "Use wider buckets, or fewer sizes."
+                )
+        return replace(axis, choices=choices)  # type: ignore[arg-type,return-value]
+
+    def _read_cell(self, name: str, written: Value, source: Source) -> Value | Formula:
+        if isinstance(written, str) and formulas.is_word(written, self.scope_names):
+            others = (other for other in self.sources if other != name)
+            formulas.refuse_near_miss(written, others, source, _NEAR_MISS_LIKENESS)
+            self._words.setdefault(name, (written, source))
+            return written
+        cell = formulas.read_value(written, self.scope_names, source)
+        require_finite(name, cell, source)
+        if isinstance(cell, Formula):
+            self.formulas.append(cell)
+        return cell
+
+    def _read_span(self, name: str, span: Span, source: Source) -> list[Bucket]:
+        if name not in self._rules:
+            source.fail(
+                f"a range means every bucket in it, but {name} has none. Add `buckets: {{{name}: pow2}}`."
+            )
+        ends = [formulas.read_value(end, self.scope_names, source) for end in (span.first, span.last)]
+        first, last = (None if isinstance(end, Formula) else formulas.as_size(end) for end in ends)
+        if first is None or last is None or first > last:
+            source.fail(
+                f"{name} cannot run from {span.first} to {span.last}. Give two whole numbers, the lower first."
+            )
+        try:
+            self._rules[name].bucket(last)
+        except ValueError as error:
+            source.fail(f"for {name}, {error}")
+        buckets = islice(self._rules[name].covering(first, last), MAX_SHAPES + 1)
+        return [Bucket(max(low, first), min(high, last)) for low, high in buckets]

@@ -1,0 +1,136 @@
+"""Choosing sizes inside buckets: the ragged one, and the nearest that the shape conditions allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+
+from nbxtune.campaign.derivation import Derivation
+from nbxtune.campaign.limits import MAX_SIZES_TRIED
+from nbxtune.core.expressions import ExpressionError
+from nbxtune.core.keys import Bucket, Shape
+from nbxtune.core.plan import Condition
+
+_NEAR_STEPS = 2048
+_FAR_STEPS = 256
+_STRIDES = tuple(16**power for power in range(1, 16))
+
+
+def ragged_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
+    """Odd sizes, unlike each other so that a kernel that mixes two names up is caught."""
+    sizes: dict[str, int] = {}
+    for name, (low, high) in buckets.items():
+        # Off centre, because the middle of a bucket is itself a round number.
+        aim = low + (high - low) * 618 // 1000
+        inner = islice(_outwards(aim, Bucket(low + 1, high - 1), 1), 2 * len(buckets) + 2)
+        odd = [size for size in chain(inner, (low, high)) if size % 2] or [low]
+        sizes[name] = next((size for size in odd if size not in sizes.values()), odd[0])
+    return sizes
+
+
+def _outwards(aim: int, bucket: Bucket, stride: int) -> Iterator[int]:
+    """The multiples of `stride` in a bucket, from `aim` outwards."""
+    below = min(aim, bucket.high) // stride * stride
+    pairs = zip_longest(range(below, bucket.low - 1, -stride), range(below + stride, bucket.high + 1, stride))
+    return (size for size in chain.from_iterable(pairs) if size is not None)
+
+
+class SizeSearch:
+    """Finds legal sizes without trying a whole bucket, which may hold billions."""
+
+    def __init__(self, conditions: Sequence[Condition]) -> None:
+        self.conditions = conditions
+        self._found: dict[object, int | None] = {}
+        self._tried = 0
+
+    def nearest(
+        self,
+        aims: Mapping[str, int],
+        buckets: Mapping[str, Bucket],
+        derivation: Derivation,
+        scope: Shape,
+    ) -> Shape | None:
+        """Legal sizes near `aims`. `scope` gives the other names, and the sizes to fall back on."""
+        conditions = [derivation.inline(condition) for condition in self.conditions]
+
+        def moved(name: str, start: Shape, held: Sequence[Condition]) -> Shape:
+            size = self._along(name, aims[name], buckets[name], held, start)
+            return start if size is None else {**start, name: size}
+
+        def starts() -> Iterator[Shape]:
+            apart = dict(scope)
+            for name in aims:
+                own = [each for each in conditions if each.expression.names & aims.keys() == {name}]
+                apart = moved(name, apart, own)
+            yield apart
+            # A condition ties names together: let one give way, or all be equal, or all be least.
+            yield from (moved(name, apart, conditions) for name in reversed(list(aims)))
+            for size in (apart[name] for name in aims):
+                if isinstance(size, int) and all(low <= size <= high for low, high in buckets.values()):
+                    yield scope | dict.fromkeys(aims, size)
+            yield scope | {name: bucket.low for name, bucket in buckets.items()}
+            yield scope
+
+        if self._legal(conditions, {**scope, **aims}):
+            return dict(aims)
+        found = next((start for start in starts() if self._legal(conditions, start)), None)
+        if found is None:
+            return None
+        for name in aims:
+            found = moved(name, found, [each for each in conditions if name in each.expression.names])
+        return {name: found[name] for name in aims}
+
+    def _legal(self, conditions: Sequence[Condition], scope: Shape) -> bool:
+        self._tried += 1
+        if self._tried > MAX_SIZES_TRIED and conditions:
+            conditions[0].source.fail(
+                f"finding the sizes that `where` allows took over the limit of {MAX_SIZES_TRIED:,} tries. "
+                "List fewer shapes, or use narrower buckets."
+            )
+        try:
+            return all(condition.expression.evaluate(scope) for condition in conditions)
+        except ExpressionError:
+            return False
+
+    def _along(
+        self, name: str, aim: int, bucket: Bucket, conditions: Sequence[Condition], scope: Shape
+    ) -> int | None:
+        """The legal size of one name that is nearest to `aim`, with every other name held still."""
+        expressions = tuple(condition.expression for condition in conditions)
+        others = {other: scope[other] for each in expressions for other in each.names - {name}}
+        trial = dict(others)
+
+        def legal(size: int) -> bool:
+            trial[name] = size
+            return self._legal(conditions, trial)
+
+        question = (name, aim, bucket, expressions, frozenset(others.items()))
+        if question not in self._found:
+            # A modulus or a bound is usually a number that the condition itself holds.
+            numbers = chain(others.values(), *(each.whole_numbers for each in expressions))
+            hints = {number for number in numbers if isinstance(number, int) and number > 1}
+            self._found[question] = _search(legal, aim, bucket, hints)
+        found, current = self._found[question], scope[name]
+        if isinstance(current, int) and (found is None or abs(current - aim) < abs(found - aim)):
+            return current if legal(current) else found
+        return found
+
+
+def _search(legal: Callable[[int], bool], aim: int, bucket: Bucket, hints: set[int]) -> int | None:
+    def first(stride: int, steps: int) -> int | None:
+        return next(filter(legal, islice(_outwards(aim, bucket, stride), steps)), None)
+
+    near = first(1, _NEAR_STEPS)
+    if near is not None or bucket.high - bucket.low < _NEAR_STEPS:
+        return near
+    strides = sorted(hints.union(_STRIDES), reverse=True)
+    far = [size for stride in strides if (size := first(stride, _FAR_STEPS)) is not None]
+    far += filter(legal, bucket)
+    if not far:
+        return None
+    best = min(far, key=lambda size: abs(size - aim))
+    # A coarse stride overshoots the edge of what is legal, so creep back with ever finer ones.
+    for stride in (*strides, 1):
+        closer = islice(_outwards(best, Bucket(*sorted((best, aim))), stride), _FAR_STEPS)
+        best = min((best, *filter(legal, closer)), key=lambda size: abs(size - aim))
+    return best
