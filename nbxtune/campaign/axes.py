@@ -20,8 +20,7 @@ class Axis(Generic[_Cell]):
 
     names: tuple[str, ...]
     choices: list[tuple[_Cell, ...]]
-    source: Source
-    choice_sources: list[Source]
+    node: Node
 
 
 def read_axes(written: Mapping[str, Sequence[_Cell | list[_Cell]]], node: Node) -> list[Axis[_Cell]]:
@@ -38,14 +37,13 @@ def read_axes(written: Mapping[str, Sequence[_Cell | list[_Cell]]], node: Node) 
         choices = [tuple(value) if isinstance(value, list) else (value,) for value in values]
         if len(names) > 1 and not any(isinstance(value, list) for value in values):
             choices = [tuple(chain.from_iterable(choices))]
-        sources = [entry.at(index).source for index in range(len(choices))]
-        for choice, source in zip(choices, sources, strict=True):
+        for index, choice in enumerate(choices):
             if len(choice) != len(names):
-                source.fail(
+                entry.at(index).fail(
                     f"{label!r} takes {len(names)} at a time, but this group has {len(choice)} values. "
                     'To vary names together, quote them and give each a value: "H,W": [[64, 64], [112, 80]].'
                 )
-        axes.append(Axis(names, choices, entry.source, sources))
+        axes.append(Axis(names, choices, entry))
     return axes
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from typing import NoReturn
 
 from nbxtune.campaign import formulas
 from nbxtune.campaign.axes import Axis, combinations, count_combinations, read_axes, require_finite
@@ -11,6 +13,8 @@ from nbxtune.campaign.document import Node
 from nbxtune.campaign.schema import KernelFields
 from nbxtune.core.keys import Config, Shape, Value, describe
 from nbxtune.core.plan import Condition, KernelPlan, Problem, Source
+
+_UNBRACKETED_LIST = re.compile(r"\d+(?:[,; ]+\d+)+")
 
 
 class WrittenConfigs:
@@ -36,13 +40,15 @@ class WrittenConfigs:
     def _read_config(self, config: Config, node: Node) -> list[Axis[Value]]:
         return self._read({name: [value] for name, value in config.items()}, node)
 
-    def _read(self, grid: dict[str, list[Value | list[Value]]], node: Node) -> list[Axis[Value]]:
+    def _read(self, grid: Mapping[str, Sequence[Value | list[Value]]], node: Node) -> list[Axis[Value]]:
         axes: list[Axis[Value]] = read_axes(grid, node)
         for axis in axes:
             for name, values in zip(axis.names, zip(*axis.choices, strict=True), strict=True):
-                self.sources.setdefault(name, axis.source)
+                self.sources.setdefault(name, axis.node.source)
                 for value in values:
-                    require_finite(name, value, axis.source)
+                    require_finite(name, value, axis.node.source)
+                    if isinstance(value, str) and _UNBRACKETED_LIST.fullmatch(value):
+                        axis.node.fail(f"{name} is the text {value!r}. For a list, write it like [16, 32].")
         return axes
 
 
@@ -73,8 +79,7 @@ def require_candidates(plan: KernelPlan, problems: Iterable[Problem]) -> None:
         found = next(_kept(plan.config_conditions, scope, chain([survivor], plan.configs)), None)
         if found is None:
             _fail_on_nothing_left(plan, scope, plan.configs)
-        else:
-            survivor = found
+        survivor = found
 
 
 def _require_names(plan: KernelPlan, scope: Shape, configs: Sequence[Config]) -> None:
@@ -95,7 +100,7 @@ def _kept(conditions: Sequence[Condition], scope: Shape, configs: Iterable[Confi
             yield config
 
 
-def _fail_on_nothing_left(plan: KernelPlan, scope: Shape, configs: Sequence[Config]) -> None:
+def _fail_on_nothing_left(plan: KernelPlan, scope: Shape, configs: Sequence[Config]) -> NoReturn:
     left = configs
     for condition in plan.config_conditions if configs else ():
         count, left = len(left), list(_kept([condition], scope, left))

@@ -14,11 +14,11 @@ def read_code_ref(written: str, source: Source) -> CodeRef:
     where, _, name = (part.strip() for part in written.rpartition(":"))
     if where.endswith(".py") and _is_dotted(name):
         return CodeRef(_existing_file(where, source), name, source)
-    if _is_dotted(where) and _is_dotted(name):
-        return CodeRef(where, name, source)
-    module, _, last = written.rpartition(".")
-    guess = f"Did you mean '{module}:{last}'? " if module and last != "py" and _is_dotted(written) else ""
-    source.fail(f"{written!r} does not name code. {guess}Write file.py:name or package.module:name.")
+    if not (_is_dotted(where) and _is_dotted(name)):
+        module, _, last = written.rpartition(".")
+        guess = f"Did you mean '{module}:{last}'? " if module and last != "py" and _is_dotted(written) else ""
+        source.fail(f"{written!r} does not name code. {guess}Write file.py:name or package.module:name.")
+    return CodeRef(where, name, source)
 
 
 def _is_dotted(text: str) -> bool:

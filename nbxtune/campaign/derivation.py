@@ -23,6 +23,7 @@ class Derivation:
             )
         self.formulas = {name: formulas[name] for name in order if name in formulas}
         """Each comes after those that it uses."""
+        self.signature = frozenset((name, formula.expression) for name, formula in formulas.items())
         self._inlined: dict[Expression, Formula] = {}
 
     def without(self, names: Collection[str]) -> Derivation:

@@ -21,10 +21,10 @@ from nbxtune.core.keys import Value
 from nbxtune.core.plan import Source
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_WORDS: dict[str, Value] = {"": None, "~": None} | {
-    spelling: value
-    for word, value in (("null", None), ("true", True), ("false", False))
-    for spelling in (word, word.title(), word.upper())
+_WORDS: dict[str, Value] = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
@@ -32,6 +32,8 @@ _PREFIXED_INTEGER = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
 _NON_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _LONGEST_NUMBER = 64
+_SPACING = re.compile("(?:^|(?<=[-:,]))[ \xa0]+", re.MULTILINE)
+_TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} deep. Flatten them."
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
@@ -118,16 +120,18 @@ def _decode(file: Path, content: bytes) -> str:
         Source(file, text.count("\n", 0, control.start()) + 1).fail(
             f"{control[0]!r} is a control character. Remove it, and check that this is a text file."
         )
-    # Text pasted from a web page is often indented with no-break spaces.
-    return re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text) if "\xa0" in text else text
+    # Text pasted from a web page often has no-break spaces where YAML needs plain ones.
+    return _SPACING.sub(lambda spaces: " " * len(spaces[0]), text) if "\xa0" in text else text
 
 
 def _fail_on_syntax(file: Path, text: str, error: yaml.MarkedYAMLError) -> NoReturn:
-    lines = text.splitlines() or [""]
+    lines = text.rstrip().splitlines() or [""]
     marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
     line, context = marks[0] if marks else 0, error.context or ""
     if "\t" in lines[line] and ("tab" in str(error.problem) or "any token" in str(error.problem)):
         Source(file, line + 1).fail("YAML does not allow a tab here. Indent with spaces.")
+    if "nesting" in str(error.problem):
+        Source(file, line + 1).fail(_TOO_DEEP)
     advice = "Check the indentation, and that each name is followed by a colon and a space."
     if "flow" in context or "quoted" in context:
         line = marks[-1]
@@ -177,7 +181,7 @@ class _TreeBuilder:
     def _node(self, event: Any, nesting: int) -> Node:
         source = self._source(event)
         if isinstance(event, yaml.AliasEvent):
-            node = self._aliased(event.anchor, source)
+            node = self._aliased(str(event.anchor), source)
             self._count(node.size, nesting + node.depth, source)
             return node
         self._count(1, nesting, source)
@@ -206,7 +210,7 @@ class _TreeBuilder:
                 "Use fewer aliases, or split it."
             )
         if nesting > MAX_NESTING:
-            source.fail(f"values are nested over the limit of {MAX_NESTING} deep. Flatten them.")
+            source.fail(_TOO_DEEP)
 
     def _aliased(self, anchor: str, source: Source) -> Node:
         if anchor not in self._anchors:

@@ -72,7 +72,7 @@ def read_value(written: Value, names: Collection[str], source: Source) -> Value 
         return written
     formula = parse(written, source)
     require_names(formula, names)
-    return formula if formula.expression.names else evaluate(formula, {})  # type: ignore[no-any-return]
+    return formula if formula.expression.names else evaluate(formula, {})
 
 
 def as_whole(value: Value) -> Value:

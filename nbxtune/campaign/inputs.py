@@ -24,7 +24,7 @@ _NEAR_MISS_LIKENESS = 0.65
 class _Tensor:
     dimensions: tuple[_Term, ...]
     dtype: _Term
-    fill: Fill | None
+    fill: Fill
     bounds: tuple[_Term, ...]
     layout: Layout
     source: Source
@@ -36,6 +36,7 @@ class DeclaredInputs:
         self.size_names: set[str] = set()
         """The names that tensors' dimensions are, or are computed from."""
         self._inputs: dict[str, _Tensor | _Term] = {}
+        self._row_names = shape_names
         # An input may use those before it, but a shape's name comes first: `M: M` is usual.
         self._known = dict.fromkeys([*shape_names, "dtype"])
         for name, value in written.items():
@@ -66,19 +67,7 @@ class DeclaredInputs:
 
     def canonical(self) -> list[object]:
         """JSON data that is the same for every spelling of the same inputs."""
-        return [
-            [name, _canonical(declared)]
-            if not isinstance(declared, _Tensor)
-            else [
-                name,
-                [_canonical(term) for term in declared.dimensions],
-                _canonical(declared.dtype),
-                declared.fill or "normal",
-                [_canonical(term) for term in declared.bounds],
-                declared.layout,
-            ]
-            for name, declared in self._inputs.items()
-        ]
+        return [[name, _canonical(declared)] for name, declared in self._inputs.items()]
 
     def _read_term(self, written: Value, source: Source) -> _Term:
         term = formulas.read_value(written, self._known, source)
@@ -88,8 +77,7 @@ class DeclaredInputs:
 
     def _read_scalar(self, written: Value, source: Source) -> _Term:
         if isinstance(written, str) and formulas.is_word(written, self._known):
-            names = (name for name in self._known if name not in self._inputs or name in self.size_names)
-            formulas.refuse_near_miss(written, self._known.keys() & set(names), source, _NEAR_MISS_LIKENESS)
+            formulas.refuse_near_miss(written, self._row_names, source, _NEAR_MISS_LIKENESS)
             return written
         return self._read_term(written, source)
 
@@ -110,7 +98,7 @@ class DeclaredInputs:
             node.at("layout").fail("transposed needs 2 or more dimensions. Remove the layout.")
         dtype = self._read_dtype(fields.dtype or "dtype", node.at("dtype").source)
         if not isinstance(fields.fill, RandInt):
-            return _Tensor(dimensions, dtype, fields.fill, (), fields.layout, node.source)
+            return _Tensor(dimensions, dtype, fields.fill or "normal", (), fields.layout, node.source)
         bounds = tuple(self._read_whole(bound, node.at("fill").source) for bound in fields.fill.randint)
         if len(bounds) != 2:
             node.at("fill").fail("randint takes two bounds. Write {randint: [low, high]}.")
@@ -119,12 +107,16 @@ class DeclaredInputs:
     def _read_dtype(self, written: str, source: Source) -> _Term:
         if not formulas.is_word(written, self._known):
             return self._read_term(written, source)
-        return dtype_name(written) or source.fail(
-            f"{written!r} is not a dtype or a name of the shape. {did_you_mean(written, [*DTYPES, *self._known])}"
-        )
+        if (dtype := dtype_name(written)) is None:
+            advice = did_you_mean(written, [*DTYPES, *self._row_names])
+            source.fail(f"{written!r} is not a dtype or a name of the shape. {advice}")
+        return dtype
 
 
-def _canonical(term: _Term) -> str:
+def _canonical(term: _Tensor | _Term) -> object:
+    if isinstance(term, _Tensor):
+        terms = (term.dimensions, [term.dtype], term.bounds)
+        return [term.fill, term.layout, *([_canonical(each) for each in group] for group in terms)]
     return term.expression.canonical if isinstance(term, Formula) else ascii(term)
 
 
@@ -141,14 +133,14 @@ def _value(term: _Term, scope: Mapping[str, object]) -> Value:
 
 def _size(name: str, term: _Term, scope: Mapping[str, object], source: Source) -> int:
     value = _value(term, scope)
-    if (size := formulas.as_size(value)) is not None:
-        return size
-    if not isinstance(term, Formula):
-        source.fail(f"{name} has a dimension of {value!r}. Use a whole number, 0 or more.")
-    term.source.fail(
-        f"{formulas.values_used(term, scope)}{name}'s dimension `{term.expression}` is {value!r}, not a size. "
-        "Make it a whole number, 0 or more (// and cdiv round), or rule that shape out with `where`."
-    )
+    if (size := formulas.as_size(value)) is None:
+        if not isinstance(term, Formula):
+            source.fail(f"{name} has a dimension of {value!r}. Use a whole number, 0 or more.")
+        term.source.fail(
+            f"{formulas.values_used(term, scope)}{name}'s dimension `{term.expression}` is {value!r}. "
+            "Make it a whole number, 0 or more (// and cdiv round), or rule that shape out with `where`."
+        )
+    return size
 
 
 def _tensor(name: str, declared: _Tensor, scope: Mapping[str, object]) -> TensorInput:
@@ -158,14 +150,13 @@ def _tensor(name: str, declared: _Tensor, scope: Mapping[str, object]) -> Tensor
     dtype = dtype_name(spelling) or source.fail(
         f"{name}'s dtype is {spelling!r}, which is not a dtype. {did_you_mean(str(spelling), DTYPES)}"
     )
-    fill = declared.fill or "normal"
-    if fill in ("normal", "uniform") and not DTYPES[dtype].is_float:
+    if declared.fill in ("normal", "uniform") and not DTYPES[dtype].is_float:
         source.fail(
             f"{name} is {dtype}, so it must name a fill of whole numbers. "
             "Add `fill: {randint: [low, high]}`, or zeros, ones or empty."
         )
     bounds = _bounds(name, declared, dtype, scope) if declared.bounds else None
-    return TensorInput(shape, dtype, fill, bounds, declared.layout)
+    return TensorInput(shape, dtype, declared.fill, bounds, declared.layout)
 
 
 def _bounds(name: str, declared: _Tensor, dtype: str, scope: Mapping[str, object]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 
 from nbxtune.campaign import formulas
@@ -34,7 +35,14 @@ class ExpandedKernel:
     def replan(self, key: Key, shape: Shape) -> KeyPlan | None:
         if self.plan.check and not self.plan.tolerance.keys() & {"*", key.dtype}:
             return None
+        listed = self._by_identity.get(key.identity)
+        if listed and listed.timed.shape == shape:
+            return replace(listed, key=key)
         return self._maker.replan(key, shape, self._listed)
+
+    @cached_property
+    def _by_identity(self) -> dict[str, KeyPlan]:
+        return {each.key.identity: each for each in self.keys}
 
 
 class WrittenKernel:
@@ -147,7 +155,8 @@ class WrittenKernel:
 
     def _read_conditions(self) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
         """Those on shapes, and those on configs."""
-        on_shapes, on_configs = [], []
+        on_shapes: list[Condition] = []
+        on_configs: list[Condition] = []
         for index, text in enumerate(self._fields.where or ()):
             condition = formulas.parse(text, self.node.at("where", index).source)
             names = condition.expression.names

@@ -91,7 +91,8 @@ class KeyMaker:
         fixed = dict(key.parts)
         needed = {name for condition in self.search.conditions for name in condition.expression.names}
         fits = []
-        for model in {each.derivation: each for each in listed}.values():
+        kinds = {(tuple(each.shape), each.derivation.signature): each for each in listed}
+        for model in kinds.values():
             derivation = model.derivation.without(fixed)
             wanted = needed.union(
                 self.inputs.shape_names if self.inputs else model.shape, derivation.formulas

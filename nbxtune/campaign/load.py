@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from nbxtune.campaign.document import Node, parse_document, read_bytes
 from nbxtune.campaign.kernel import ExpandedKernel, WrittenKernel
 from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES
 from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields, validate
+from nbxtune.core.errors import CampaignError
 from nbxtune.core.keys import Key, Shape
 from nbxtune.core.plan import Campaign, KernelPlan, KeyPlan, Rules, Source
 
@@ -50,7 +52,7 @@ def load_campaigns(paths: Sequence[Path], *, rehearsal: bool) -> tuple[Campaign,
         for kernel_name, kernel in kernels.items():
             if earlier := kernel_sources.get(kernel_name):
                 kernel.plan.source.fail(
-                    f"{earlier.file}:{earlier.line} also defines a kernel known as {kernel_name!r}. Rename one."
+                    f"{earlier.file}:{earlier.line} also has a kernel known as {kernel_name!r}. Rename one."
                 )
             kernel_sources[kernel_name] = kernel.plan.source
         campaigns[name] = Campaign(name, file, tuple((each.plan, each.keys) for each in kernels.values()))
@@ -82,23 +84,38 @@ def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
     if not fields.kernels:
         root.at("kernels").fail("there are no kernels. `nbxtune init` writes a campaign to start from.")
     rules = _read_rules(fields.rules or RuleFields(), root.at("rules"), rehearsal)
-    real: list[WrittenKernel] = []
-    rehearsed: list[WrittenKernel] = []
+    real: dict[str, WrittenKernel] = {}
+    rehearsed: dict[str, WrittenKernel] = {}
     for short_name, written in fields.kernels.items():
         node = root.at("kernels", short_name)
         full_name = f"{name}/{_checked_name(short_name, node.source)}"
-        real.append(WrittenKernel(full_name, _with_search(written, fields), node, rules))
+        if full_name in real:
+            node.fail(f"the kernel {short_name!r} is repeated. Keep only one.")
+        real[full_name] = WrittenKernel(full_name, _with_search(written, fields), node, rules)
         if written.rehearsal:
-            changed, changed_node = _rehearsed(written, written.rehearsal, node)
-            rehearsed.append(WrittenKernel(full_name, _with_search(changed, fields), changed_node, rules))
-        else:
-            rehearsed.append(real[-1])
-    _refuse_beyond_limits(real)
-    _refuse_beyond_limits(rehearsed)
-    # Both are expanded, so that a laptop finds the mistakes that would stop the run on a GPU, and the reverse.
-    expanded = {kernel: kernel.expand() for kernel in dict.fromkeys(real + rehearsed)}
-    chosen = [expanded[kernel] for kernel in (rehearsed if rehearsal else real)]
-    return _Loaded(name, root.at("name").source, {kernel.plan.name: kernel for kernel in chosen})
+            changed, node = _rehearsed(written, written.rehearsal, node)
+            with _blaming_rehearsal(node):
+                rehearsed[full_name] = WrittenKernel(full_name, _with_search(changed, fields), node, rules)
+    _refuse_beyond_limits(real.values())
+    _refuse_beyond_limits((real | rehearsed).values())
+    # Both are expanded, so that a laptop finds the mistakes that would stop a run on a GPU.
+    kernels = {full_name: kernel.expand() for full_name, kernel in real.items()}
+    for full_name, kernel in rehearsed.items():
+        with _blaming_rehearsal(kernel.node):
+            expanded = kernel.expand()
+        if rehearsal:
+            kernels[full_name] = expanded
+    return _Loaded(name, root.at("name").source, kernels)
+
+
+@contextmanager
+def _blaming_rehearsal(kernel: Node) -> Iterator[None]:
+    """The line at fault may be one of the kernel's own, and right until the rehearsal replaces others."""
+    try:
+        yield
+    except CampaignError as error:
+        line = kernel.at("rehearsal").source.line
+        raise CampaignError(f"{error} (This is with the `rehearsal` on line {line} applied.)") from None
 
 
 def _checked_name(name: str, source: Source) -> str:
@@ -141,7 +158,7 @@ def _read_rules(fields: RuleFields, node: Node, rehearsal: bool) -> Rules:
     return replace(rules, **fields.slow.model_dump(exclude_unset=True)) if fields.slow else rules
 
 
-def _refuse_beyond_limits(kernels: Sequence[WrittenKernel]) -> None:
+def _refuse_beyond_limits(kernels: Iterable[WrittenKernel]) -> None:
     shapes = configs = 0
     for kernel in kernels:
         shapes, configs = shapes + kernel.shape_count, configs + kernel.config_count

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import TypeAlias
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import TypeAlias, cast
 
 from nbxtune.campaign import formulas
 from nbxtune.campaign.axes import Axis, combinations, read_axes, require_finite
@@ -19,6 +19,7 @@ from nbxtune.core.buckets import BucketRule, Edges, Fine, Pow2, Step
 from nbxtune.core.keys import Bucket, Shape, Value
 from nbxtune.core.plan import Source
 
+_WrittenRow: TypeAlias = Mapping[str, Sequence[Value | Span | list[Value | Span]]]
 _Cell: TypeAlias = Value | Formula | Bucket
 """A bucket stands for its highest legal size."""
 
@@ -62,8 +63,8 @@ class Row:
     ) -> None:
         self.source = node.source
         self._rules = rules
-        axes: list[Axis[Value | Span]] = read_axes(written, node)  # type: ignore[arg-type]
-        self.sources = {name: axis.source for axis in axes for name in axis.names}
+        axes: list[Axis[Value | Span]] = read_axes(cast(_WrittenRow, written), node)
+        self.sources = {name: axis.node.source for axis in axes for name in axis.names}
         """The row's names, in the order written."""
         self.scope_names = dict.fromkeys([*self.sources, "dtype"]).keys()
         self.formulas: list[Formula] = []
@@ -108,30 +109,30 @@ class Row:
 
     def _read_axis(self, axis: Axis[Value | Span]) -> Axis[_Cell]:
         choices: list[tuple[_Cell, ...]] = []
-        for choice, source in zip(axis.choices, axis.choice_sources, strict=True):
-            if isinstance(choice[0], Span):
-                choices += [(bucket,) for bucket in self._read_span(axis.names[0], choice[0], source)]
-            else:
-                named = zip(axis.names, choice, strict=True)
-                choices.append(tuple(self._read_cell(name, cell, source) for name, cell in named))  # type: ignore[arg-type]
+        for index, choice in enumerate(axis.choices):
+            source = axis.node.at(index).source
+            cells = (self._read_cells(*named, source) for named in zip(axis.names, choice, strict=True))
+            choices += product(*cells)
             if len(choices) > MAX_SHAPES:
                 source.fail(
                     f"{', '.join(axis.names)} takes over the limit of {MAX_SHAPES:,} values. "
                     "Use wider buckets, or fewer sizes."
                 )
-        return replace(axis, choices=choices)  # type: ignore[arg-type,return-value]
+        return Axis(axis.names, choices, axis.node)
 
-    def _read_cell(self, name: str, written: Value, source: Source) -> Value | Formula:
+    def _read_cells(self, name: str, written: Value | Span, source: Source) -> Sequence[_Cell]:
+        if isinstance(written, Span):
+            return self._read_span(name, written, source)
         if isinstance(written, str) and formulas.is_word(written, self.scope_names):
             others = (other for other in self.sources if other != name)
             formulas.refuse_near_miss(written, others, source, _NEAR_MISS_LIKENESS)
             self._words.setdefault(name, (written, source))
-            return written
+            return [written]
         cell = formulas.read_value(written, self.scope_names, source)
         require_finite(name, cell, source)
         if isinstance(cell, Formula):
             self.formulas.append(cell)
-        return cell
+        return [cell]
 
     def _read_span(self, name: str, span: Span, source: Source) -> list[Bucket]:
         if name not in self._rules:
@@ -142,7 +143,7 @@ class Row:
         first, last = (None if isinstance(end, Formula) else formulas.as_size(end) for end in ends)
         if first is None or last is None or first > last:
             source.fail(
-                f"{name} cannot run from {span.first} to {span.last}. Give two whole numbers, the lower first."
+                f"{name} cannot run from {span.first} to {span.last}. Give two sizes, the lower first."
             )
         try:
             self._rules[name].bucket(last)

@@ -1,4 +1,4 @@
-"""The fields of a campaign and their forms. `CampaignFields.model_json_schema()` describes them to editors."""
+"""The fields of a campaign and their forms. `CampaignFields.model_json_schema()` publishes them."""
 
 from __future__ import annotations
 
@@ -214,12 +214,13 @@ def validate(root: Node) -> CampaignFields:
     if isinstance(data, dict):
         data = {name: value for name, value in data.items() if not name.startswith(ANCHOR_PREFIXES)}
     try:
-        return CampaignFields.model_validate(data)
+        fields = CampaignFields.model_validate(data)
     except ValidationError as errors:
         node, message = min(
             (_explain(root, error) for error in errors.errors()), key=lambda found: found[0].source.line
         )
-    node.fail(message)
+        node.fail(message)
+    return fields
 
 
 _WANTED = {"dict": "a mapping (name: value)", "list": "a list", "string": "text", "bool": "true or false"}

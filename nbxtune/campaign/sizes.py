@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
 
+from nbxtune.campaign.bounds import may_hold, narrowed
 from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.limits import MAX_SIZES_TRIED
 from nbxtune.core.expressions import ExpressionError
@@ -73,6 +74,8 @@ class SizeSearch:
 
         if self._legal(conditions, {**scope, **aims}):
             return dict(aims)
+        if not may_hold([each.expression for each in conditions], buckets, scope):
+            return None
         found = next((start for start in starts() if self._legal(conditions, start)), None)
         if found is None:
             return None
@@ -109,7 +112,8 @@ class SizeSearch:
             # A modulus or a bound is usually a number that the condition itself holds.
             numbers = chain(others.values(), *(each.whole_numbers for each in expressions))
             hints = {number for number in numbers if isinstance(number, int) and number > 1}
-            self._found[question] = _search(legal, aim, bucket, hints)
+            room = narrowed(expressions, name, bucket, others)
+            self._found[question] = _search(legal, aim, room, hints) if room else None
         found, current = self._found[question], scope[name]
         if isinstance(current, int) and (found is None or abs(current - aim) < abs(found - aim)):
             return current if legal(current) else found
@@ -120,6 +124,7 @@ def _search(legal: Callable[[int], bool], aim: int, bucket: Bucket, hints: set[i
     def first(stride: int, steps: int) -> int | None:
         return next(filter(legal, islice(_outwards(aim, bucket, stride), steps)), None)
 
+    aim = min(max(aim, bucket.low), bucket.high)
     near = first(1, _NEAR_STEPS)
     if near is not None or bucket.high - bucket.low < _NEAR_STEPS:
         return near

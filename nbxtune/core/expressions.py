@@ -33,7 +33,7 @@ class ExpressionError(UsageError, ValueError):
 class Expression:
     text: str
     names: frozenset[str] = field(compare=False, repr=False)
-    _tree: ast.expr = field(compare=False, repr=False)
+    tree: ast.expr = field(compare=False, repr=False)
     _run: _Run = field(compare=False, repr=False)
 
     @staticmethod
@@ -66,14 +66,14 @@ class Expression:
 
     @property
     def is_name(self) -> bool:
-        return isinstance(self._tree, ast.Name) and bool(self.names)
+        return isinstance(self.tree, ast.Name) and bool(self.names)
 
     @property
     def arithmetic_names(self) -> frozenset[str]:
         """The names whose values must be numbers."""
         return self.names.intersection(
             child.id
-            for node in ast.walk(self._tree)
+            for node in ast.walk(self.tree)
             if isinstance(node, ast.BinOp | ast.Call)
             for child in ast.iter_child_nodes(node)
             if isinstance(child, ast.Name)
@@ -81,16 +81,16 @@ class Expression:
 
     @property
     def whole_numbers(self) -> frozenset[int]:
-        constants = (node.value for node in ast.walk(self._tree) if isinstance(node, ast.Constant))
+        constants = (node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant))
         return frozenset(value for value in constants if type(value) is int)
 
     @property
     def canonical(self) -> str:
         """The same however the text is spaced or bracketed, and in every version of Python."""
-        return _canonical(self._tree)
+        return _canonical(self.tree)
 
     def substitute(self, replacements: Mapping[str, Expression]) -> Expression:
-        used = {name: replacements[name]._tree for name in self.names if name in replacements}
+        used = {name: replacements[name].tree for name in self.names if name in replacements}
         return Expression.parse(ast.unparse(_Substitute(used).visit(_read(self.text)))) if used else self
 
     def __str__(self) -> str:
@@ -224,6 +224,8 @@ def _build(node: ast.expr, names: set[str]) -> _Run:
         case ast.Name(id=name):
             names.add(name)
             return operator.itemgetter(name)
+        case ast.Tuple():
+            raise ExpressionError("it holds several values. For a list, write it like [16, 32].")
         case ast.BinOp(op=ast.BitXor()):
             raise ExpressionError("^ is not a power. Write **.")
         case ast.BinOp(op=op) if type(op) in _ARITHMETIC:
@@ -267,8 +269,9 @@ def _logic(stop_at: bool, terms: list[_Run]) -> _Run:
 
 
 def _comparison(node: ast.Compare, names: set[str]) -> _Run:
-    if any(isinstance(side, ast.Name) and side.id == "dtype" for side in (node.left, *node.comparators)):
-        _respell_dtypes(node)
+    sides = [node.left, *node.comparators]
+    if any(isinstance(side, ast.Name) and side.id == "dtype" for side in sides):
+        _respell_dtypes(sides)
     links, left = [], _build(node.left, names)
     for op, side in zip(node.ops, node.comparators, strict=True):
         right = _choices(side, names) if isinstance(op, ast.In | ast.NotIn) else _build(side, names)
@@ -278,16 +281,18 @@ def _comparison(node: ast.Compare, names: set[str]) -> _Run:
         # Each side is evaluated once, or nested chains would cost twice as much at every level.
         before = left(values)
         for compare, side in links:
-            if not compare(before, before := side(values)):
+            after = side(values)
+            if not compare(before, after):
                 return False
+            before = after
         return True
 
     return run
 
 
-def _respell_dtypes(comparison: ast.Compare) -> None:
+def _respell_dtypes(sides: list[ast.expr]) -> None:
     """Makes `dtype == 'float16'` hold for fp16, and refuses a spelling that could never match."""
-    for node in ast.walk(comparison):
+    for node in (choice for side in sides for choice in getattr(side, "elts", [side])):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             if (name := dtype_name(node.value)) is None:
                 raise ExpressionError(f"{node.value!r} is not a dtype. {did_you_mean(node.value, DTYPES)}")
