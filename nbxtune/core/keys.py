@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import hashlib
 import json
 from collections.abc import Mapping
@@ -37,8 +38,23 @@ class Key:
         return digest([self.kernel, self.dtype, dict(self.parts)])
 
     @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts keys as a reader expects: 64 before 128."""
+        parts = (part.high if isinstance(part, Bucket) else part for _, part in self.parts)
+        return (
+            self.kernel,
+            self.dtype,
+            [(p, "") if isinstance(p, int | float) else (0, str(p)) for p in parts],
+        )
+
+    @property
     def sizes(self) -> str:
         return describe(dict(self.parts))
+
+    def is_of(self, pattern: str) -> bool:
+        """Whether a name or a shell pattern means this key's kernel, with or without its campaign."""
+        names = (self.kernel, self.kernel.partition("/")[2])
+        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
     def holds(self, shape: Mapping[str, object]) -> bool:
         return all(name in shape and _holds(part, shape[name]) for name, part in self.parts)

@@ -43,6 +43,18 @@ def parse_size_bytes(written: object) -> int:
     return round(size)
 
 
+def parse_share(written: object) -> float:
+    """`10%` or `0.1`. A bare number of 1 or more is meant as a percentage too."""
+    text = str(written).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{written!r} is not a percentage. Write it like 10%.")
+    return number / 100 if text.endswith("%") or number >= 1 else number
+
+
 def _total(written: object, units: dict[str, float]) -> float | None:
     text = str(written).strip().lower()
     if len(text) > _LONGEST_QUANTITY:

@@ -1,0 +1,3 @@
+from nbxtune.cli.app import main
+
+main()

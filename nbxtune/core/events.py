@@ -1,0 +1,146 @@
+"""What a run tells its journal and its console."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from nbxtune.core.estimate import Estimate
+from nbxtune.core.keys import Config, Key, Shape
+from nbxtune.core.records import to_data
+from nbxtune.core.verdicts import Exclusion, Tag, Verdict
+
+
+class Outcome(StrEnum):
+    TUNED = "tuned"
+    CURRENT = "current"
+    REPLAYED = "replayed"
+    UNSTORED = "unstored"
+    """There is a winner, but its times cannot be trusted."""
+    TRIED = "tried"
+    """The one config asked for has passed."""
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    UNFINISHED = "unfinished"
+    HELD = "held"
+    TOO_CLOSE = "too close to call"
+    RENEWED = "renewed"
+    CARRIED = "carried over"
+    REGRESSED = "regressed"
+    REVOKED = "revoked"
+
+
+_FAILING = (Outcome.UNSTORED, Outcome.FAILED, Outcome.UNFINISHED, Outcome.REGRESSED, Outcome.REVOKED)
+
+
+@dataclass(frozen=True)
+class KeyResult:
+    """What a run made of one key."""
+
+    key: Key
+    outcome: Outcome
+    reason: str = ""
+    config: Config | None = None
+    time_us: float | None = None
+    uncertainty_us: float | None = None
+    default_us: float | None = None
+    baseline_us: float | None = None
+    deviation: float | None = None
+    partial: bool = False
+    verdicts: dict[str, int] = field(default_factory=dict)
+    """How many candidates ended with each verdict."""
+
+    @property
+    def gain(self) -> float | None:
+        """The default's time over the winner's."""
+        return self.default_us / self.time_us if self.default_us and self.time_us else None
+
+    @property
+    def loses_to_library(self) -> bool:
+        """Whether the baseline is faster by more than the noise."""
+        if self.baseline_us is None or self.time_us is None:
+            return False
+        return Estimate(self.baseline_us, 0.0).beats(Estimate(self.time_us, self.uncertainty_us or 0.0))
+
+
+@dataclass(frozen=True)
+class RunResult:
+    command: Literal["sweep", "certify"]
+    device: str
+    store: Path | None
+    """None where the run stores nothing."""
+    run_directory: Path
+    keys: tuple[KeyResult, ...]
+    faults: int
+    interrupted: bool
+    seconds: float
+    unreadable_entries: int = 0
+
+    @property
+    def exit_code(self) -> int:
+        if self.interrupted:
+            return 130
+        lacks_a_winner = self.unreadable_entries or any(result.outcome in _FAILING for result in self.keys)
+        return 3 if self.faults else 1 if lacks_a_winner else 0
+
+    @property
+    def verdicts(self) -> Counter[str]:
+        return sum((Counter(result.verdicts) for result in self.keys), Counter())
+
+    def as_data(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {"exit_code": self.exit_code, **to_data(self)}
+
+
+@dataclass(frozen=True)
+class CandidateResult:
+    config: Config
+    verdict: Verdict
+    exclusion: Exclusion | None = None
+    deviation: float | None = None
+    samples_us: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    device: str
+    triton: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """For the display alone."""
+
+    done: int
+    total: int
+    compiling: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    tag: Tag | None
+    text: str
+
+
+@dataclass(frozen=True)
+class KeyFinished:
+    result: KeyResult
+    shape: Shape = field(default_factory=dict)
+    candidates: tuple[CandidateResult, ...] = ()
+    oracle_us: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Where the device worker's time went."""
+
+
+@dataclass(frozen=True)
+class RunFinished:
+    result: RunResult
+
+
+Event: TypeAlias = RunStarted | Progress | Notice | KeyFinished | RunFinished
+Listener: TypeAlias = Callable[[Event], None]

@@ -1,0 +1,87 @@
+"""What becomes of a candidate, and the tags under which it is said."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Tag(StrEnum):
+    DEVICE = "DEVICE"
+    REFUSED = "REFUSED"
+    SLOW = "SLOW"
+    FOOTPRINT = "FOOTPRINT"
+    SWAP = "SWAP"
+    NOISE = "NOISE"
+    SCREEN = "SCREEN"
+    FAULT = "FAULT"
+    WINNER = "WINNER"
+    FAILED = "FAILED"
+    STALE = "STALE"
+    REVOKED = "REVOKED"
+    REGRESSION = "REGRESSION"
+    MISS = "MISS"
+    SUMMARY = "SUMMARY"
+
+    @property
+    def label(self) -> str:
+        return f"[AUTOTUNE_{self.value}]"
+
+
+class Verdict(StrEnum):
+    WON = "won"
+    BEATEN = "beaten"
+    UNTRIED = "untried"
+    REFUSED = "refused"
+    SLOW = "slow"
+    FOOTPRINT = "footprint"
+    SCREEN = "screen"
+    FAULT = "fault"
+
+
+EXCLUDING = (Verdict.REFUSED, Verdict.SLOW, Verdict.FOOTPRINT, Verdict.SCREEN, Verdict.FAULT)
+
+
+class Cause(StrEnum):
+    """The reasons that the runner acts on. Any other reason is only shown."""
+
+    DEVIATION = "wrong result"
+    UNWRITTEN = "elements left unwritten"
+    NOT_FINITE = "non-finite result"
+    STRAY_WRITE = "write outside a buffer"
+    INPUT_CHANGED = "write to an input"
+    MISSHAPEN = "result of another shape than the reference's"
+    NOT_DETERMINISTIC = "result varies between launches"
+    OUT_OF_MEMORY = "out of memory"
+    CRASH = "the worker died"
+    LAUNCH_TIMEOUT = "launch_timeout passed"
+    COMPILE_TIMEOUT = "compile_timeout passed"
+    ENDED = "launch ended over its budget"
+    OVER_BUDGET = "launch over its budget"
+    UNREHEARSABLE = "not computable in the interpreter"
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Why a candidate is out."""
+
+    verdict: Verdict
+    reason: str
+    """The same for all candidates that are out for the same cause."""
+    detail: str = ""
+    deviation: float | None = None
+    took_us: float | None = None
+    budget_us: float | None = None
+    hint: str = ""
+    """The likely cause, for when no candidate is left."""
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else str(self.reason)
+
+
+class ExcludedError(Exception):
+    """Carries an exclusion out of the code that found it."""
+
+    def __init__(self, exclusion: Exclusion) -> None:
+        super().__init__(exclusion)
+        self.exclusion = exclusion

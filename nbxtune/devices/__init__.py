@@ -1,0 +1,1 @@
+"""Timing and memory readings; the only code that names a vendor."""

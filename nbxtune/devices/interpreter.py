@@ -1,0 +1,56 @@
+"""Triton's interpreter as a device: real results, and times that mean nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nbxtune.core.plan import Timing
+from nbxtune.core.trials import INTERPRETER, DeviceInfo, Samples
+from nbxtune.devices import discovery, host
+from nbxtune.devices.interface import Run
+from nbxtune.launch import interpreter
+
+
+class Interpreter:
+    own_bytes = 0
+
+    def __init__(self) -> None:
+        interpreter.mend()
+        self.info = DeviceInfo(INTERPRETER, discovery.triton_version())
+        self.torch_device = torch.device("cpu")
+
+    def available_bytes(self) -> int | None:
+        return host.available_bytes()
+
+    def synchronize(self) -> None:
+        """A launch is over when it returns."""
+
+    def tidy(self) -> None:
+        """Host memory goes back as it is freed."""
+
+    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> _WallClock:
+        return _WallClock(restore)
+
+    def hosting(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
+@dataclass
+class _WallClock:
+    restore: Callable[[], None] | None
+
+    def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
+        times_us = []
+        for position, run in enumerate(runs):
+            at(position)
+            if self.restore:
+                self.restore()
+            start = time.perf_counter()
+            run()
+            times_us.append((time.perf_counter() - start) * 1e6)
+        return Samples(times_us)

@@ -1,0 +1,65 @@
+"""The cards that can be compiled for without being there, and what their binaries use."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from nbxtune.core.errors import UsageError
+from nbxtune.core.trials import Target
+
+
+@dataclass(frozen=True)
+class KnownCard:
+    target: Target
+    model: str
+    processors: int
+    memory_gb: int
+
+
+KNOWN_CARDS = {
+    "sm_80": KnownCard(Target("cuda", 80, 32, 166_912), "A100", 108, 80),
+    "sm_86": KnownCard(Target("cuda", 86, 32, 101_376), "A10", 72, 24),
+    "sm_89": KnownCard(Target("cuda", 89, 32, 101_376), "L40S", 142, 48),
+    "sm_90": KnownCard(Target("cuda", 90, 32, 232_448), "H100", 132, 80),
+    "sm_100": KnownCard(Target("cuda", 100, 32, 232_448), "B200", 148, 180),
+    "gfx942": KnownCard(Target("hip", "gfx942", 64, 65_536), "MI300X", 304, 192),
+}
+USUAL_CARD = "sm_90"
+
+
+def known_name(written: str) -> str:
+    for name, card in KNOWN_CARDS.items():
+        if written.strip().lower().removesuffix("a") in (name, name.replace("_", ""), card.model.lower()):
+            return name
+    raise UsageError(f"Unknown target {written!r}. Choose from: {', '.join(KNOWN_CARDS)}.")
+
+
+def resources(compiled: Any) -> dict[str, int]:
+    """Shared memory, registers a thread, and bytes spilled a thread."""
+    found = {"shared_bytes": int(compiled.metadata.shared)}
+    if assembly := compiled.asm.get("amdgcn"):
+        fields = {
+            "registers": (r"\.vgpr_count:\s*(\d+)", 1),
+            "spill_bytes": (r"\.vgpr_spill_count:\s*(\d+)", 4),
+        }
+    else:
+        assembly = _resource_listing(compiled.kernel)
+        fields = {"registers": (r"REG:(\d+)", 1), "spill_bytes": (r"STACK:(\d+)", 1)}
+    for name, (pattern, unit) in fields.items():
+        if match := re.search(pattern, assembly):
+            found[name] = int(match[1]) * unit
+    return found
+
+
+def _resource_listing(cubin: bytes) -> str:
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout

@@ -1,0 +1,206 @@
+"""A digest of what code means: its syntax and all that it refers to, but not its place, layout or comments.
+
+Triton's own cache key will not do, since it changes with line numbers and between Python versions.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import enum
+import functools
+import importlib
+import inspect
+import linecache
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITCallable
+
+from nbxtune.core.keys import digest
+from nbxtune.launch import wrappers
+
+_LIBRARIES = {"torch", "triton", "numpy", "nbxtune", *sys.stdlib_module_names}
+_NO_MEANING = {"decorator_list", "type_comment", "kind", "returns", "ctx"}
+_DEEPEST_DATA = 6
+_LARGEST_TABLE = 65_536
+_ABSENT = object()
+
+
+def fingerprint(thing: object) -> str:
+    return digest(_Reader().read(thing))
+
+
+def own_grid_fingerprint(kernel: Any) -> str:
+    if (tuner := wrappers.autotuner(kernel)) is None:
+        return ""
+    configs = [live.all_kwargs() for live in tuner.configs]
+    return fingerprint([configs, tuner.early_config_prune, tuner.perf_model, tuner.configs_top_k])
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def read(self, thing: Any, depth: int = 0) -> Any:
+        if thing is None or isinstance(thing, bool | int | float | str | bytes | enum.Enum):
+            return repr(thing)
+        if isinstance(thing, tl.constexpr):
+            return self.read(thing.value, depth)
+        if isinstance(thing, tl.dtype) or type(thing).__name__ == "dtype":
+            return str(thing)
+        if isinstance(thing, types.ModuleType):
+            return "module" if _is_users(thing.__name__) else thing.__name__
+        if wrappers.is_kernel(thing) or isinstance(thing, JITCallable):
+            return self._kernel(thing)
+        if isinstance(thing, functools.partial):
+            return self.read([thing.func, thing.args, thing.keywords], depth)
+        if inspect.ismethod(thing):
+            return self.read([thing.__func__, thing.__self__], depth)
+        if inspect.isroutine(thing) or inspect.isclass(thing) or hasattr(thing, "__wrapped__"):
+            return self._code(thing)
+        return self._data(thing, depth + 1) if depth < _DEEPEST_DATA else "..."
+
+    def _kernel(self, layer: Any) -> Any:
+        """The config list is left out: changing it calls for more racing, and voids no proof."""
+        inner = self.read(layer.fn)
+        if isinstance(layer, Heuristics):
+            return [inner, self.read(layer.values)]
+        if isinstance(layer, Autotuner):
+            hooks = {fingerprint(live.pre_hook) for live in layer.configs if live.pre_hook}
+            return [inner, sorted(hooks)] if hooks else inner
+        return inner
+
+    def _data(self, thing: Any, depth: int) -> Any:
+        if isinstance(thing, dict):
+            return sorted(
+                ([str(self.read(k, depth)), self.read(v, depth)] for k, v in thing.items()), key=str
+            )
+        if isinstance(thing, list | tuple):
+            return [self.read(item, depth) for item in thing]
+        if isinstance(thing, set | frozenset):
+            return sorted(str(self.read(item, depth)) for item in thing)
+        if hasattr(thing, "tolist") and hasattr(thing, "shape"):
+            flat = thing.reshape(-1)
+            return [str(thing.dtype), list(thing.shape), flat[:_LARGEST_TABLE].tolist()]
+        if _is_users(type(thing).__module__) or isinstance(thing, types.SimpleNamespace):
+            return [self._code(type(thing)), self.read(getattr(thing, "__dict__", None), depth)]
+        return type(thing).__name__
+
+    def _code(self, thing: Any) -> Any:
+        if id(thing) in self._seen:
+            return self._seen[id(thing)][0]
+        self._seen[id(thing)] = (len(self._seen), thing)
+        wrapped = getattr(thing, "__wrapped__", None)
+        home = (
+            thing.__globals__.get("__name__")
+            if inspect.isfunction(thing)
+            else getattr(thing, "__module__", "")
+        )
+        if not _is_users(home) or not (inspect.isfunction(thing) or inspect.isclass(thing)):
+            return self.read(wrapped) if wrapped else getattr(thing, "__name__", type(thing).__name__)
+        if inspect.isclass(thing):
+            members = {name: getattr(v, "__func__", getattr(v, "fget", v)) for name, v in vars(thing).items()}
+            own = {
+                name: v for name, v in members.items() if inspect.isfunction(v) or not name.startswith("_")
+            }
+            return self.read([thing.__bases__, own])
+        nodes = _nodes_of(thing.__code__)
+        if not nodes:
+            return [
+                thing.__code__.co_names,
+                self.read([c for c in thing.__code__.co_consts if not inspect.iscode(c)]),
+            ]
+        referred = {name: self.read(value) for node in nodes for name, value in _references(node, thing)}
+        defaults = self.read([thing.__defaults__, thing.__kwdefaults__])
+        return [[[_syntax(node.args), _syntax(node.body)] for node in nodes], referred, defaults]
+
+
+def _is_users(module_name: str | None) -> bool:
+    name = module_name or "builtins"
+    return name.startswith("nbxtune.kernels") or name.partition(".")[0] not in _LIBRARIES
+
+
+def _nodes_of(code: types.CodeType) -> list[Any]:
+    """Several only for lambdas that share a line."""
+    return _functions_in("".join(linecache.getlines(code.co_filename))).get(
+        (code.co_firstlineno, code.co_name), []
+    )
+
+
+@functools.cache
+def _functions_in(source: str) -> dict[tuple[int, str], list[Any]]:
+    found: dict[tuple[int, str], list[Any]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Lambda):
+            found.setdefault((node.lineno, "<lambda>"), []).append(node)
+        elif isinstance(node, ast.FunctionDef):
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found[first_line, node.name] = [node]
+    return found
+
+
+def _syntax(node: Any) -> Any:
+    """Unlike `ast.dump`, the same in every Python version: fields that are empty are left out."""
+    if isinstance(node, list):
+        return [_syntax(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: value for name, value in ast.iter_fields(node) if name not in _NO_MEANING and value}
+    if isinstance(node, ast.JoinedStr):
+        fields["values"] = [part for part in node.values if getattr(part, "value", None) != ""]
+    return [type(node).__name__, {name: _syntax(value) for name, value in fields.items()}]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _references(node: Any, function: Any) -> Iterator[tuple[str, Any]]:
+    """The globals, closure cells and imports that a function's body names, through the user's modules."""
+    inside = [
+        part for top in (node.body if isinstance(node.body, list) else [node.body]) for part in ast.walk(top)
+    ]
+    code = function.__code__
+    scope = {
+        name: v for name, v in function.__globals__.items() if name not in code.co_varnames + code.co_cellvars
+    }
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            scope[name] = cell.cell_contents
+    for part in inside:
+        scope |= _imported_by(part, function)
+    for part in inside:
+        if isinstance(part, ast.Name | ast.Attribute) and (value := _resolve(part, scope)) is not _ABSENT:
+            yield ast.unparse(part), value
+
+
+def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return _ABSENT if node.id.startswith("__") else scope.get(node.id, _ABSENT)
+    if isinstance(node, ast.Attribute):
+        owner = _resolve(node.value, scope)
+        if isinstance(owner, types.ModuleType) and _is_users(owner.__name__):
+            return getattr(owner, node.attr, _ABSENT)
+    return _ABSENT
+
+
+def _imported_by(node: ast.AST, function: Any) -> dict[str, Any]:
+    with contextlib.suppress(ImportError):
+        if isinstance(node, ast.ImportFrom) and (node.level or _is_users(node.module)):
+            dotted = "." * node.level + (node.module or "")
+            module = importlib.import_module(dotted, function.__globals__.get("__package__"))
+            return {alias.asname or alias.name: getattr(module, alias.name, None) for alias in node.names}
+        if isinstance(node, ast.Import):
+            return {
+                alias.asname or alias.name: importlib.import_module(alias.name)
+                for alias in node.names
+                if _is_users(alias.name)
+            }
+    return {}

@@ -1,0 +1,38 @@
+"""Makes Triton's interpreter fit to rehearse in: mends one bug, and owns up to what it computes wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from triton.runtime import interpreter
+
+
+class Unrehearsable(BaseException):
+    """Not an Exception, so that neither Triton nor the host code wraps or swallows it."""
+
+
+def mend() -> None:
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        # Triton 3.6 calls int() on a one-element array, which numpy 2.4 refuses.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter.InterpreterBuilder.get_bf16_ty = _refuse_bf16
+    interpreter.InterpreterBuilder.create_dot_scaled = _refuse_dot_scaled
+
+
+def require_computable(arguments: Iterable[Any]) -> None:
+    if any(str(getattr(argument, "dtype", "")) == "torch.bfloat16" for argument in arguments):
+        _refuse_bf16()
+
+
+def _refuse_bf16(*_: object) -> NoReturn:
+    raise Unrehearsable("Triton's interpreter computes bf16 wrongly")
+
+
+def _refuse_dot_scaled(*_: object) -> NoReturn:
+    raise Unrehearsable("Triton's interpreter computes dot_scaled wrongly")

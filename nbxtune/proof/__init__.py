@@ -1,0 +1,1 @@
+"""Inputs, guarded memory and the comparison with the oracle."""

@@ -1,0 +1,158 @@
+"""The two ways to judge a result: against a reference, or by the campaign's own check."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from nbxtune.core.verdicts import Cause, Exclusion, Verdict
+from nbxtune.proof import trees
+from nbxtune.proof.arena import Arena
+from nbxtune.proof.deviation import Expectation, default_tolerance
+
+# An fp32 output this near the oracle, yet outside its tolerance, looks like a dot product in TF32.
+_TF32_DEVIATIONS = (1e-4, 3e-2)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    deviation: float
+    tolerance: float
+    exclusion: Exclusion | None = None
+    looks_like_tf32: bool = False
+
+
+class Oracle(Protocol):
+    written: list[str]
+    """The inputs that the call has to change."""
+    free: list[str]
+    """The inputs in which it may leave anything."""
+
+    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+        """`poisons` are the bytes in the call's unfilled allocations, and in its unfilled inputs."""
+
+
+class ReferenceOracle:
+    def __init__(
+        self,
+        arena: Arena,
+        reference: Callable[[dict[str, Any]], Any],
+        blank: list[str],
+        tolerance_of: Callable[[torch.dtype], float | None],
+    ) -> None:
+        self._tolerance_of = tolerance_of
+        self._live = trees.tensors(arena.inputs)
+        wide = arena.copied(widened=True)
+        # Taken first, so that the reference cannot hide a tensor by changing a container.
+        given, originals = trees.tensors(wide), trees.tensors(arena.originals)
+        self._answers = _values(reference(wide))
+        self.written = [name for name, after in given.items() if not trees.same_bits(after, originals[name])]
+        self.free = [name for name in blank if name not in self.written]
+        self._answers |= {name: given[name] for name in self.written}
+        self._shapes = {name: _shape(answer) for name, answer in self._answers.items()}
+        self._expectations: dict[tuple[str, torch.dtype], Expectation] = {}
+        self.has_effect = bool(self._answers) or any(not tensor.numel() for tensor in given.values())
+
+    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+        outputs = _values(result) | {name: self._live[name] for name in self.written}
+        shapes = {name: _shape(output) for name, output in outputs.items()}
+        if shapes != self._shapes:
+            detail = f"the call gives {_listed(shapes)}, and the reference {_listed(self._shapes)}"
+            return Judgement(math.inf, 0.0, Exclusion(Verdict.SCREEN, Cause.MISSHAPEN, detail))
+        compared = []
+        for name, output in outputs.items():
+            if isinstance(output, torch.Tensor):
+                expectation = self._expectation(name, output)
+                compared.append((name, output, expectation, expectation.deviation(output)))
+            elif output != self._answers[name]:
+                detail = f"{name} is {output!r:.60}, not {self._answers[name]!r:.60}"
+                return Judgement(math.inf, 0.0, Exclusion(Verdict.SCREEN, Cause.DEVIATION, detail))
+        worst = Judgement(0.0, 0.0)
+        for name, output, expectation, on_device in compared:
+            deviation = float(on_device)
+            if not deviation <= expectation.tolerance:
+                return _rejection(name, output, expectation, deviation, poisons)
+            if (
+                expectation.tolerance
+                and deviation * worst.tolerance >= worst.deviation * expectation.tolerance
+            ):
+                worst = Judgement(deviation, expectation.tolerance)
+        return worst
+
+    def _expectation(self, name: str, output: torch.Tensor) -> Expectation:
+        if (name, output.dtype) not in self._expectations:
+            tolerance = 0.0
+            if output.dtype.is_floating_point:
+                given = self._tolerance_of(output.dtype)
+                tolerance = default_tolerance(output.dtype) if given is None else given
+            self._expectations[name, output.dtype] = Expectation(self._answers[name], output, tolerance)
+        return self._expectations[name, output.dtype]
+
+
+@dataclass
+class CheckOracle:
+    arena: Arena
+    check: Callable[[dict[str, Any], Any], Any]
+    tolerance: float
+    written: list[str] = field(default_factory=list)
+    free: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.free = list(trees.tensors(self.arena.inputs))
+
+    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+        deviation = float(self.check(self.arena.copied(widened=False), result))
+        if abs(deviation) <= self.tolerance:
+            return Judgement(abs(deviation), self.tolerance)
+        detail = f"the check gives a deviation of {deviation:.3g}, over the tolerance of {self.tolerance:g}"
+        return Judgement(
+            deviation, self.tolerance, Exclusion(Verdict.SCREEN, Cause.DEVIATION, detail, deviation)
+        )
+
+
+def _values(result: Any) -> dict[str, Any]:
+    """A result's leaves, with numbers as tensors and complex tensors as pairs."""
+    values = {}
+    for name, leaf in trees.leaves(result, "result"):
+        if isinstance(leaf, numbers.Real):
+            # A Python float has mostly been read from an fp32 tensor.
+            values[name] = torch.tensor(leaf)
+        elif isinstance(leaf, torch.Tensor) and leaf.is_complex():
+            values[name] = torch.view_as_real(leaf.resolve_conj())
+        elif leaf is not None:
+            values[name] = leaf
+    return values
+
+
+def _shape(value: Any) -> list[int] | str:
+    return list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+
+
+def _listed(shapes: dict[str, Any]) -> str:
+    return ", ".join(f"{name}: {shape}" for name, shape in shapes.items()) or "nothing"
+
+
+def _rejection(
+    name: str, output: torch.Tensor, expectation: Expectation, deviation: float, poisons: tuple[int, int]
+) -> Judgement:
+    wrong, unwritten, example = max(
+        (expectation.wrong_elements(output, poison) for poison in set(poisons)), key=lambda found: found[1]
+    )
+    # In a narrow format, some wrong values are the poison's by chance.
+    if unwritten > wrong / 2:
+        cause, wrong = Cause.UNWRITTEN, unwritten
+    else:
+        cause = Cause.DEVIATION if math.isfinite(deviation) else Cause.NOT_FINITE
+    limit = (
+        f"tolerance {expectation.tolerance:g}" if output.dtype.is_floating_point else "integers must be equal"
+    )
+    detail = f"{name} has deviation {deviation:.3g} ({limit}) in {wrong:,} of {output.numel():,} elements: {example}"
+    tf32 = output.dtype == torch.float32 and _TF32_DEVIATIONS[0] < deviation < _TF32_DEVIATIONS[1]
+    return Judgement(
+        deviation, expectation.tolerance, Exclusion(Verdict.SCREEN, cause, detail, deviation), tf32
+    )

@@ -1,0 +1,48 @@
+"""The bytes put where a kernel should neither read nor leave anything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+MARGIN_BYTES = 256 * 1024
+
+NOT_A_NUMBER = 0xFF
+"""NaN in every float format, and -1 in an integer."""
+HUGE = 0x7B
+"""Finite, so that it shows through a `maximum`, which drops a NaN."""
+SMALL = 0x3A
+"""Near enough to 1 that arithmetic in place changes it, which it may not do to the other two."""
+
+
+@dataclass(frozen=True)
+class Poison:
+    """The two differ, or a copy that runs past both of its buffers would write back what was there."""
+
+    around_inputs: int
+    in_allocations: int
+
+    def around_input(self, index: int) -> int:
+        return self.around_inputs + index % 5 if self.around_inputs == SMALL else self.around_inputs
+
+
+ROUNDS = (Poison(NOT_A_NUMBER, HUGE), Poison(HUGE, NOT_A_NUMBER), Poison(SMALL, NOT_A_NUMBER))
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def laid_over(
+    storage: torch.UntypedStorage, like: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A tensor on `storage` with the offset, sizes and strides of `like`."""
+    tensor = torch.empty(0, dtype=dtype or like.dtype, device=storage.device)
+    return tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def span(buffer: torch.Tensor, start: int, size: int) -> torch.UntypedStorage:
+    """Part of a buffer as a storage of its own, so that host code sees no offset."""
+    part: torch.UntypedStorage = buffer.untyped_storage()[start : start + size]
+    return part

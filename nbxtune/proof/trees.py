@@ -1,0 +1,76 @@
+"""Walks the containers that inputs and results come in, and cuts large tensors into pieces."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+# In fp64 this is 256 MiB, which bounds what a comparison needs beside the tensors themselves.
+PIECE_ELEMENTS = 2**25
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is not a container, under a name such as `result[1]`."""
+    if isinstance(tree, dict):
+        for name, item in tree.items():
+            yield from leaves(item, f"{path}[{name!r}]" if path else str(name))
+    elif isinstance(tree, list | tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        for field in dataclasses.fields(tree):
+            yield from leaves(getattr(tree, field.name), f"{path}.{field.name}")
+    else:
+        yield path, tree
+
+
+def tensors(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in leaves(tree, path) if isinstance(leaf, torch.Tensor)}
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {name: map_tensors(change, item) for name, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        changed = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(changed, field.name, map_tensors(change, getattr(tree, field.name)))
+        return changed
+    return tree
+
+
+def pieces(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:
+    """Indices that cover a tensor once. They give views, whatever its strides."""
+    if math.prod(shape) <= PIECE_ELEMENTS:
+        yield ()
+    elif (row := math.prod(shape[1:])) <= PIECE_ELEMENTS:
+        rows = PIECE_ELEMENTS // row
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((index, *rest) for index in range(shape[0]) for rest in pieces(shape[1:]))
+
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, under which a NaN equals itself."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.detach().view(_INTEGER_OF_SIZE[real.element_size()])
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether `one` is `other` converted to its dtype."""
+    return one.shape == other.shape and all(
+        torch.equal(bits(one[piece]), bits(other[piece].to(one.dtype))) for piece in pieces(one.shape)
+    )

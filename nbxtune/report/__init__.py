@@ -1,0 +1,1 @@
+"""Shows events and entries to people and to programs."""

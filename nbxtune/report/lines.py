@@ -1,0 +1,122 @@
+"""The words of the tagged lines that follow from a key's verdicts."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from nbxtune.core.events import CandidateResult, KeyFinished, KeyResult, Outcome, RunResult
+from nbxtune.core.keys import describe
+from nbxtune.core.text import count
+from nbxtune.core.units import format_duration, format_time_us
+from nbxtune.core.verdicts import EXCLUDING, Tag, Verdict
+
+Line = tuple[Tag | None, str]
+
+_SCREENED_SHOWN = 12
+_FASTER_LIBRARY_SHOWN = 8
+
+
+class KeyLines:
+    def __init__(self, *, verbose: bool) -> None:
+        self._verbose = verbose
+        self._said_once: set[tuple[str, str]] = set()
+
+    def of(self, event: KeyFinished) -> Iterator[Line]:
+        key = event.result.key
+        out = {verdict: [c for c in event.candidates if c.verdict == verdict] for verdict in EXCLUDING}
+        for candidate in out[Verdict.REFUSED]:
+            if self._is_news(key.kernel, candidate.exclusion.reason if candidate.exclusion else ""):
+                yield Tag.REFUSED, _one(event, candidate)
+        for tag, verdict, shown in (
+            (Tag.FOOTPRINT, Verdict.FOOTPRINT, 0),
+            (Tag.SLOW, Verdict.SLOW, 0),
+            (Tag.SCREEN, Verdict.SCREEN, _SCREENED_SHOWN),
+        ):
+            shown = len(out[verdict]) if self._verbose else shown
+            yield from ((tag, _one(event, candidate)) for candidate in out[verdict][:shown])
+            if rest := out[verdict][shown:]:
+                worst = max(rest, key=lambda c: (c.exclusion and c.exclusion.took_us) or 0.0)
+                number = count(len(rest), "more config" if shown else "config")
+                yield tag, f"{key}: {number} out{', such as' if rest[1:] else ':'} {_why(worst)}"
+        yield from self._outcome(event.result)
+
+    def _outcome(self, result: KeyResult) -> Iterator[Line]:
+        if result.outcome == Outcome.FAILED:
+            yield Tag.FAILED, f"{result.key}: {result.reason}"
+        elif result.outcome == Outcome.SKIPPED and self._is_news(result.key.kernel, result.reason):
+            yield None, f"Skipped {result.key}, and any like it: {result.reason}."
+        elif result.outcome in (Outcome.TUNED, Outcome.REPLAYED, Outcome.TRIED, Outcome.UNSTORED):
+            yield Tag.WINNER, _winner(result)
+        elif result.outcome in (Outcome.RENEWED, Outcome.CARRIED, Outcome.TOO_CLOSE):
+            yield None, f"{result.key}: {result.outcome}{f' ({result.reason})' if result.reason else ''}."
+
+    def _is_news(self, kernel: str, reason: str) -> bool:
+        is_news = self._verbose or (kernel, reason) not in self._said_once
+        self._said_once.add((kernel, reason))
+        return is_news
+
+
+def _one(event: KeyFinished, candidate: CandidateResult) -> str:
+    return f"{event.result.key}: {_why(candidate)}"
+
+
+def _why(candidate: CandidateResult) -> str:
+    return f"{describe(candidate.config)}: {candidate.exclusion}"
+
+
+def _winner(result: KeyResult) -> str:
+    facts = [format_time_us(result.time_us or 0.0)]
+    if result.gain:
+        facts.append(f"{result.gain:.2f}x the default's speed")
+    if result.deviation is not None:
+        facts.append(f"deviation {result.deviation:.2g}")
+    if result.partial:
+        facts.append("from a partial search")
+    if result.outcome != Outcome.TUNED:
+        facts.append("not stored")
+    return f"{result.key}: {describe(result.config or {})} ({', '.join(facts)})"
+
+
+def against_library(results: tuple[KeyResult, ...]) -> Iterator[str]:
+    rivalled = [(r.time_us / r.baseline_us, r) for r in results if r.time_us and r.baseline_us]
+    if not rivalled:
+        return
+    behind = sorted((pair for pair in rivalled if pair[1].loses_to_library), key=lambda pair: -pair[0])
+    mean = math.exp(statistics.fmean(math.log(ratio) for ratio, _ in rivalled))
+    yield (
+        f"Winners take {mean:.2f}x the library's time (geomean). The library is faster on "
+        f"{len(behind)} of {count(len(rivalled), 'key')}{':' if behind else '.'}"
+    )
+    for ratio, result in behind[:_FASTER_LIBRARY_SHOWN]:
+        yield f"  {ratio:.2f}x  {result.key}"
+    if behind[_FASTER_LIBRARY_SHOWN:]:
+        yield "  and on the others whose `lib` is under 1."
+
+
+def summary(result: RunResult) -> str:
+    outcomes = Counter(str(key.outcome) for key in result.keys)
+    parts = [f"{count(len(result.keys), 'key')}: {_tally(outcomes) or 'none'}"]
+    if partial := sum(key.partial for key in result.keys):
+        parts.append(f"{partial} from a partial search, which the next sweep continues")
+    verdicts = result.verdicts
+    if result.command == "sweep":
+        timed = f"{count(verdicts.total(), 'candidate')}: {_tally(verdicts)}"
+        parts.append(timed if verdicts else "nothing was timed")
+    if result.faults:
+        parts.append(count(result.faults, "fault"))
+    if result.unreadable_entries:
+        parts.append(count(result.unreadable_entries, "unreadable entry", "unreadable entries"))
+    if result.interrupted:
+        parts.append("interrupted, and the same command resumes")
+    parts += [
+        format_duration(result.seconds),
+        f"store {result.store}" if result.store else "nothing was stored",
+    ]
+    return "; ".join(parts)
+
+
+def _tally(numbers: Counter[str]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in numbers.most_common())

@@ -1,0 +1,25 @@
+"""The footprint rule: nothing is launched that would not fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbxtune.core.units import format_size
+from nbxtune.core.verdicts import Exclusion, Verdict
+
+USABLE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Room:
+    available_bytes: int | None
+    """None where it cannot be read."""
+    limit_bytes: int | None = None
+
+    def judge(self, needed_bytes: int) -> Exclusion | None:
+        known = [size for size in (self.available_bytes, self.limit_bytes) if size is not None]
+        if not known or needed_bytes <= USABLE_SHARE * min(known):
+            return None
+        source = "that memory_limit allows" if min(known) == self.limit_bytes else "available"
+        detail = f"needs {format_size(needed_bytes)}, over 90% of the {format_size(min(known))} {source}"
+        return Exclusion(Verdict.FOOTPRINT, "does not fit in memory", detail)

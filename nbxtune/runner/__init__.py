@@ -1,0 +1,1 @@
+"""Sweeps and certifies: plans the work, decides, and records."""

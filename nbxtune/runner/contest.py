@@ -1,0 +1,281 @@
+"""One key of a sweep, from its stored entry to its new one. A budget or a guided search takes it in rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from nbxtune.campaign.candidates import select
+from nbxtune.core.errors import CampaignError, StoreError
+from nbxtune.core.events import CandidateResult, KeyResult, Outcome
+from nbxtune.core.keys import Config
+from nbxtune.core.plan import KernelPlan, KeyPlan
+from nbxtune.core.trials import KernelFacts, Survey
+from nbxtune.core.units import format_duration, format_size
+from nbxtune.core.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
+from nbxtune.runner import entries
+from nbxtune.runner.crowning import crown, slowness_of
+from nbxtune.runner.entrants import Entrant
+from nbxtune.runner.key_work import KeyWork
+from nbxtune.runner.lanes import Steps
+from nbxtune.runner.ledger import Ledger, fingerprint_of
+from nbxtune.runner.lineup import Lineup, needs_survey
+from nbxtune.runner.run import Run
+from nbxtune.store.entry import Entry, SearchRecord, join_marks
+from nbxtune.workers.rig import OutOfTimeError, Rig
+
+_REHEARSAL_ALLOWANCE_S = 40.0
+
+
+@dataclass(frozen=True)
+class SweptKernel:
+    plan: KernelPlan
+    facts: KernelFacts
+    grid: str
+    ledger: Ledger | None
+    """None where nothing is stored."""
+    fresh: bool
+    proving: bool
+
+
+class Contest:
+    def __init__(self, run: Run, kernel: SweptKernel, key_plan: KeyPlan) -> None:
+        self.kernel, self.key = kernel, key_plan.key
+        self.work = KeyWork(run, kernel.plan, key_plan)
+        self.lineup = Lineup()
+        self.is_finished = False
+        self._run = run
+        self._is_prepared = False
+        self._stored: Entry | None = None
+        self._tried_before: set[str] = set()
+        self._winner: Entrant | None = None
+        self._result: KeyResult | None = None
+
+    @property
+    def untried(self) -> dict[str, Config]:
+        return {mark: e.config for mark, e in self.lineup.candidates.items() if not e.admitted}
+
+    def steps(self, rig: Rig, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
+        """A round with the chosen candidates (None: all that are left). An empty early one only prepares."""
+        self.work.rig = rig
+        try:
+            if not self._is_prepared:
+                self._prepare()
+            if not self.is_finished and (chosen or is_last):
+                yield from self._round(chosen, is_last=is_last)
+        except ExcludedError as error:
+            self._give_up(error.exclusion)
+        except OutOfTimeError:
+            self.finish(
+                Outcome.FAILED,
+                f"too big for the interpreter, which gave up after {format_duration(self._allowance_s)}. "
+                "Give this kernel small shapes and a small grid under `rehearsal:`.",
+            )
+
+    def finish(self, outcome: Outcome, reason: str = "") -> None:
+        """A winner of an earlier round stands, whatever ended the later one."""
+        self.is_finished = True
+        self._run.emit(
+            self.work.finished(self._result or KeyResult(self.key, outcome, reason), self._verdicts())
+        )
+
+    def _prepare(self) -> None:
+        self._is_prepared = True
+        plan, work = self.kernel.plan, self.work
+        if ledger := self.kernel.ledger:
+            try:
+                self._stored = ledger.store.read(work.rig.info.name, work.rig.info.triton, self.key)
+            except StoreError as error:
+                return self.finish(Outcome.FAILED, str(error))
+        stored = self._stored
+        stands = stored and stored.is_served and stored.timing.mode == plan.timing and not self.kernel.fresh
+        is_proven = stands and stored and stored.where == entries.limits_of(plan)
+        if stored and is_proven and self._covers_this_grid(stored.search):
+            return self._keep(stored)
+        with self._allowance():
+            survey = self._survey() if needs_survey(plan, self.kernel.facts) else Survey()
+        configs = self._select(plan.configs or survey.own_configs)
+        self.lineup = Lineup(configs)
+        may_run = stored and stored.status != "revoked" and self._may_run(stored.config, configs)
+        if stored and stands and may_run:
+            self._tried_before = stored.search.marks
+            self.lineup.candidates = {
+                m: e for m, e in self.lineup.candidates.items() if m not in self._tried_before
+            }
+            if is_proven and not self.lineup.candidates:
+                return self._keep(stored)
+        if stored and may_run:
+            self.lineup.add_incumbent(stored.config)
+        return self.lineup.add_rivals(plan, self.kernel.facts, survey)
+
+    def _covers_this_grid(self, search: SearchRecord) -> bool:
+        is_thorough = search.mode in ("exhaustive", self.kernel.plan.search)
+        return search.grid == self.kernel.grid and is_thorough and not search.partial
+
+    def _keep(self, stored: Entry) -> None:
+        self._result = stored.as_result(Outcome.CURRENT)
+        self.finish(Outcome.CURRENT)
+
+    def _survey(self) -> Survey:
+        plan = self.kernel.plan
+        try:
+            survey = self.work.rig.survey(self.work.subject)
+        except ExcludedError:
+            if plan.configs is None:
+                raise
+            # Each candidate meets the same obstacle, and gets its verdict then.
+            return Survey()
+        if plan.configs is None and not survey.own_configs:
+            plan.source.fail(
+                f"{plan.name} has no `grid` or `configs`, and {plan.call} does not launch {plan.kernel} "
+                "through @triton.autotune. Add a `grid`."
+            )
+        return survey
+
+    def _select(self, configs: Collection[Config]) -> list[Config]:
+        return select(self.kernel.plan, self.work.key_plan.timed.shape, list(configs), dtype=self.key.dtype)
+
+    def _may_run(self, config: Config, grid: list[Config]) -> bool:
+        """Not if the kernel's parameters have changed under it, or `where` now rules it out."""
+        known = {*self.kernel.plan.parameter_sources, *(name for other in grid for name in other)}
+        if not (config.keys() <= known and any(other.keys() <= config.keys() for other in grid)):
+            return False
+        with contextlib.suppress(CampaignError):
+            return bool(self._select([config]))
+        return False
+
+    def _round(self, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
+        work, lineup = self.work, self.lineup
+        picked = [entrant for mark, entrant in lineup.candidates.items() if chosen is None or mark in chosen]
+        # The stored winner goes first, since it sets a tight budget. Rivals go last, since they must set none.
+        in_order = [*filter(None, [lineup.incumbent]), *picked, *lineup.guests]
+        batch = [entrant for entrant in dict.fromkeys(in_order) if not entrant.admitted]
+        for entrant in batch:
+            entrant.admitted = True
+        yield from work.build(batch)
+        with self._allowance():
+            work.screen([entrant for entrant in batch if entrant.is_candidate], lineup.fastest_us)
+            if lineup.running:
+                work.screen([entrant for entrant in batch if not entrant.is_candidate], lineup.fastest_us)
+        if (
+            (default := lineup.default) in batch
+            and default
+            and default.exclusion
+            and not default.is_candidate
+        ):
+            self._run.say(
+                None, f"{self.key}: no gain is given, since the default is out: {default.exclusion}."
+            )
+        ranking = yield from crown(work, lineup, proving=self.kernel.proving)
+        self._revoke_if_wrong()
+        is_last = is_last or not self.untried
+        self._winner, self._result = None, None
+        if ranking:
+            self._winner, self._result = ranking[0], self._settle(ranking, is_last=is_last)
+        if is_last or (self._result and self._result.outcome == Outcome.UNSTORED):
+            self.finish(Outcome.FAILED, "" if ranking else self._why_none_won())
+
+    def _revoke_if_wrong(self) -> None:
+        stored, incumbent, ledger = self._stored, self.lineup.incumbent, self.kernel.ledger
+        if not (stored and incumbent and ledger and stored.status != "revoked"):
+            return
+        if (
+            stored.config == incumbent.config
+            and (out := incumbent.exclusion)
+            and out.verdict == Verdict.SCREEN
+        ):
+            ledger.revoke(stored, str(out))
+            self._stored = None
+
+    def _settle(self, ranking: list[Entrant], *, is_last: bool) -> KeyResult:
+        work, winner, ledger = self.work, ranking[0], self.kernel.ledger
+        timing = entries.measurement(
+            work, self.lineup, winner, next((e for e in ranking[1:] if e.is_running), None)
+        )
+        result = KeyResult(
+            self.key,
+            Outcome.TRIED if winner.proof else Outcome.REPLAYED,
+            config=winner.config,
+            time_us=winner.final_us,
+            uncertainty_us=timing.uncertainty_us,
+            default_us=timing.default_us,
+            baseline_us=timing.baseline_us,
+            deviation=winner.proof and winner.proof.deviation,
+            partial=not is_last,
+        )
+        if work.swap.fired:
+            growth = f"swap grew by {format_size(work.swap.growth_bytes)}"
+            self._run.say(
+                Tag.SWAP, f"{self.key}: {growth}, so its winner is not stored. The next sweep tries again."
+            )
+            return replace(result, outcome=Outcome.UNSTORED, reason=growth)
+        if work.control.fired:
+            return replace(result, outcome=Outcome.UNSTORED, reason="the card was disturbed")
+        if ledger is None or winner.proof is None:
+            return result
+        plan, device = self.kernel.plan, work.rig.info
+        judged = {m for m, e in self.lineup.candidates.items() if e.samples_us or e.exclusion}
+        entry = Entry(
+            self.key,
+            device.name,
+            device.triton,
+            winner.config,
+            "certified",
+            winner.final_us or 0.0,
+            timing,
+            winner.proof,
+            SearchRecord(plan.search, not is_last, self.kernel.grid, join_marks(self._tried_before | judged)),
+            fingerprint_of(plan, self.kernel.facts, self.key.dtype),
+            ledger.store.relative(plan.campaign_file),
+            entries.limits_of(plan),
+        )
+        self._stored = ledger.record(entry, self._stored)
+        return self._stored.as_result(Outcome.TUNED)
+
+    def _why_none_won(self) -> str:
+        candidates = self._verdicts()
+        reasons = [c.exclusion for c in candidates if c.exclusion and c.verdict == Verdict.SCREEN]
+        reference = self.kernel.plan.reference
+        if reference and reasons and all(exclusion.reason == Cause.MISSHAPEN for exclusion in reasons):
+            reference.source.fail(
+                f"{reference} does not match the call for {self.key}: {reasons[0].detail}. "
+                "It must return what `call` returns, and write what `call` writes."
+            )
+        return entries.why_none_won(candidates)
+
+    def _give_up(self, exclusion: Exclusion) -> None:
+        if exclusion.verdict == Verdict.UNTRIED:
+            return self.finish(Outcome.SKIPPED, exclusion.detail or exclusion.reason)
+        if exclusion.verdict == Verdict.FOOTPRINT:
+            self._run.say(Tag.FOOTPRINT, f"{self.key}: {exclusion}.")
+        else:
+            self.work.fault(exclusion)
+        return self.finish(Outcome.FAILED, f"{exclusion}.")
+
+    def _verdicts(self) -> tuple[CandidateResult, ...]:
+        slow = slowness_of(self.work, self.lineup)
+        return tuple(
+            entrant.result(None, Verdict.WON)
+            if entrant is self._winner
+            else entrant.result(
+                entrant.exclusion or slow.get(entrant),
+                Verdict.BEATEN if entrant.samples_us and self._winner else Verdict.UNTRIED,
+            )
+            for entrant in self.lineup.candidates.values()
+        )
+
+    @property
+    def _allowance_s(self) -> float:
+        return max(_REHEARSAL_ALLOWANCE_S, self.kernel.plan.rules.launch_timeout_s * 4 / 3)
+
+    @contextlib.contextmanager
+    def _allowance(self) -> Iterator[None]:
+        rig = self.work.rig
+        rig.give_up_at = time.monotonic() + self._allowance_s if rig.info.is_rehearsal else math.inf
+        try:
+            yield
+        finally:
+            rig.give_up_at = math.inf

@@ -1,0 +1,59 @@
+"""What goes into an entry or a result, worked out from a key's entrants."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from nbxtune.core.events import CandidateResult
+from nbxtune.core.plan import KernelPlan
+from nbxtune.core.text import count
+from nbxtune.core.verdicts import Cause, Verdict
+from nbxtune.runner.entrants import Entrant
+from nbxtune.runner.key_work import KeyWork
+from nbxtune.runner.lineup import Lineup
+from nbxtune.store.entry import Measurement
+
+
+def measurement(work: KeyWork, lineup: Lineup, winner: Entrant, runner_up: Entrant | None) -> Measurement:
+    assert winner.final is not None
+    control_us = work.control.typical_us
+    return Measurement(
+        mode=work.plan.timing,
+        uncertainty_us=round(winner.final.error_us, 3),
+        samples=winner.final.samples,
+        default_us=lineup.default.final_us if lineup.default else None,
+        baseline_us=lineup.baseline.final_us if lineup.baseline else None,
+        runner_up=runner_up.config if runner_up else None,
+        runner_up_us=runner_up.final_us if runner_up else None,
+        control_us=control_us and round(control_us, 3),
+        clocks_mhz=work.clocks_mhz,
+    )
+
+
+def limits_of(plan: KernelPlan) -> tuple[str, ...]:
+    return tuple(condition.expression.text for condition in plan.shape_conditions)
+
+
+def why_none_won(candidates: Sequence[CandidateResult]) -> str:
+    verdicts = Counter(candidate.verdict for candidate in candidates)
+    everyone = f"all {count(len(candidates), 'config')} were" if len(candidates) > 1 else "its one config was"
+    if verdicts.keys() == {Verdict.REFUSED}:
+        return f"{everyone} refused."
+    tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
+    screened = [c.exclusion for c in candidates if c.exclusion and c.verdict == Verdict.SCREEN]
+    sentences = [
+        f"{everyone} screened out." if len(screened) == len(candidates) else f"no config is left ({tally})."
+    ]
+    if screened:
+        closest = min(
+            screened, key=lambda e: e.deviation if e.deviation and e.deviation < math.inf else math.inf
+        )
+        hint = closest.hint
+        if not hint and closest.reason == Cause.DEVIATION:
+            hint = (
+                "Check that the reference computes the same thing; if this is only rounding, set `tolerance`."
+            )
+        sentences += [f"The closest: {closest}.", hint]
+    return " ".join(filter(None, sentences))

@@ -1,0 +1,47 @@
+"""A run's directory: its journal, a JSON line for each event, and its results."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from nbxtune.core.errors import UsageError
+from nbxtune.core.events import Event, Progress, RunFinished
+from nbxtune.core.records import to_data
+
+FORMAT = 1
+USUAL_FOLDER = Path("results/runs")
+
+
+class Journal:
+    def __init__(self, folder: Path | None, command: str) -> None:
+        folder = folder or USUAL_FOLDER
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-"
+            self.directory = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+            self.directory.chmod(folder.stat().st_mode & 0o777)
+            # Unbuffered, so that whatever has been said is on record when the process is killed.
+            self._file = open(self.directory / "journal.jsonl", "ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write the run's journal under {folder}: {error.strerror}. Name another place with --out."
+            ) from None
+
+    def write(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            return
+        data = event.result.as_data() if isinstance(event, RunFinished) else to_data(event)
+        if isinstance(event, RunFinished):
+            (self.directory / "results.json").write_text(
+                json.dumps({"format": FORMAT, **data}, indent=1) + "\n"
+            )
+            del data["keys"]
+        line = (json.dumps({"event": type(event).__name__, "format": FORMAT, **data}) + "\n").encode()
+        while line:
+            line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,1 @@
+"""Decides which candidate to sample next."""

@@ -1,0 +1,1 @@
+"""Hands stored winners to programs."""

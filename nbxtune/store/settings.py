@@ -1,0 +1,76 @@
+"""Which store is in force, and who explains a miss."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from nbxtune.core.errors import StoreError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+MissExplainer: TypeAlias = Callable[[str, dict[str, Any], float | None], str]
+
+_store: Path | Callable[[], PathLike | None] | None = None
+_explainer: MissExplainer | None = None
+
+
+def set_store(path: PathLike | Callable[[], PathLike | None] | None) -> None:
+    """Chooses the store: a path, a callable that is asked at each use, or None for the usual one."""
+    global _store
+    if path is None or callable(path):
+        _store = path
+    elif isinstance(path, str | os.PathLike):
+        _store = absolute(path)
+    else:
+        raise TypeError(f"set_store takes a path, a callable or None, not {type(path).__name__}")
+
+
+def directory() -> Path:
+    """The store in force."""
+    if named := os.environ.get("NBXTUNE_STORE"):
+        return absolute(named)
+    if root := os.environ.get("NEUROBRIX_AUTOTUNE_CERTIFIED_DIR"):
+        return absolute(root) / "nbxtune"
+    if chosen := _store() if callable(_store) else _store:
+        return absolute(chosen)
+    if in_project := _project_store(os.getcwd()):
+        return in_project
+    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nbxtune" / "store"
+
+
+def set_miss_explainer(explainer: MissExplainer | None) -> None:
+    """`explainer(kernel, key, memory_gb)` returns text that is appended to a miss. None removes it."""
+    global _explainer
+    if explainer is not None and not callable(explainer):
+        raise TypeError(f"the miss explainer must be callable or None, not {type(explainer).__name__}")
+    _explainer = explainer
+
+
+def miss_explainer() -> MissExplainer | None:
+    return _explainer
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+@functools.cache
+def _project_store(start: str) -> Path | None:
+    import tomllib
+
+    for folder in (Path(start), *Path(start).parents):
+        file = folder / "pyproject.toml"
+        if not file.is_file():
+            continue
+        try:
+            named = tomllib.loads(file.read_text("utf-8-sig")).get("tool", {}).get("nbxtune", {}).get("store")
+            return None if named is None else absolute(folder / os.path.expanduser(named))
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            raise StoreError(
+                f"{file}: cannot read `store` under [tool.nbxtune]: {error}. "
+                "Mend the file, or name the store with --store or NBXTUNE_STORE."
+            ) from None
+    return None

@@ -1,0 +1,103 @@
+"""Runs host code with its launches skipped, to learn its binaries, its memory and its own configs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from nbxtune.core.errors import CampaignError
+from nbxtune.core.keys import Config
+from nbxtune.core.trials import Binary, Rival, Subject, Survey, Traced, Trial
+from nbxtune.core.verdicts import ExcludedError
+from nbxtune.devices.interface import Device
+from nbxtune.launch.binaries import Specialisation
+from nbxtune.launch.failures import classify
+from nbxtune.launch.steering import Steering
+from nbxtune.proof import trees
+from nbxtune.proof.allocations import Allocations
+from nbxtune.proof.bench import bench_bytes
+from nbxtune.proof.inputs import declared_sizes, seed_everything
+from nbxtune.rules.footprint import Room
+from nbxtune.workers.kernel_code import KernelCode
+
+_SCALARS = (int, float, str, bool, type(None))
+
+
+class DryRuns:
+    """Raises ExcludedError if the inputs alone do not fit: where they are declared, before they are made."""
+
+    def __init__(
+        self, code: KernelCode, subject: Subject, device: Device, sent: dict[str, Specialisation]
+    ) -> None:
+        self._code, self._sent = code, sent
+        self._room = Room(device.available_bytes(), subject.plan.rules.memory_limit_bytes)
+        self._own_bytes = device.own_bytes
+        self._admit(bench_bytes(declared_sizes(subject.problem.inputs or {}), 0))
+        seed_everything(subject.seed)
+        with Allocations(self._admit) if subject.problem.inputs is None else contextlib.nullcontext():
+            self._inputs = code.inputs(subject.problem, device.torch_device)
+        storages = {t.untyped_storage()._cdata: t for t in trees.tensors(self._inputs).values()}
+        self._sizes = [(t.untyped_storage().nbytes() // t.itemsize, t.dtype) for t in storages.values()]
+        self._admit(bench_bytes(self._sizes, 0))
+
+    def survey(self) -> Survey:
+        code, plan = self._code, self._code.plan
+        with self._steered(Rival.LEFT_ALONE, tuple(plan.parameter_sources)) as steering:
+            try:
+                self._run(Rival.LEFT_ALONE)
+            except CampaignError:
+                raise
+            except Exception:
+                if not plan.parameter_sources and steering.own_configs is None:
+                    raise
+        own = [self._storable(config) for config in steering.own_configs or ()]
+        if not plan.parameter_sources:
+            return Survey(own[0] if own else None, tuple(own))
+        seen = steering.seen
+        is_one_config = seen and all(values == seen[0] for values in seen) and _is_storable(seen[0])
+        return Survey(seen[0] if is_one_config and not code.takes_config else None, tuple(own))
+
+    def trace(self, trial: Trial) -> Traced:
+        needed_bytes, stumble = 0, None
+        with self._steered(trial) as steering:
+            try:
+                needed_bytes = self._run(trial)
+            except ExcludedError as too_big:
+                return Traced(exclusion=too_big.exclusion)
+            except CampaignError:
+                raise
+            except Exception as error:
+                stumble = classify(error, self._code.refusals)
+        return Traced(tuple(map(self._binary, steering.needed)), needed_bytes, stumble=stumble)
+
+    def _steered(self, trial: Trial, watched: Sequence[str] = ()) -> Steering:
+        return Steering(self._code.function, self._code.values_for_launch(trial), dry=True, watched=watched)
+
+    def _run(self, trial: Trial) -> int:
+        held = bench_bytes(self._sizes, 0)
+        with Allocations(lambda live: self._admit(held + live)) as allocations:
+            result = self._code.host_call(trial, self._inputs)()
+        output_elements = sum(tensor.numel() for tensor in trees.tensors(result, "result").values())
+        return self._admit(bench_bytes(self._sizes, output_elements) + allocations.peak_bytes)
+
+    def _admit(self, needed_bytes: int) -> int:
+        if exclusion := self._room.judge(self._own_bytes + needed_bytes):
+            raise ExcludedError(exclusion)
+        return self._own_bytes + needed_bytes
+
+    def _binary(self, needed: Specialisation) -> Binary:
+        is_new = self._sent.setdefault(needed.id, needed) is needed
+        return Binary(needed.id, needed.recipe() if is_new else None, needed.launcher_id)
+
+    def _storable(self, config: dict[str, Any]) -> Config:
+        if not _is_storable(config) and not self._code.plan.parameter_sources:
+            self._code.plan.source.fail(
+                f"the kernel's own config {config} holds a value that JSON cannot. "
+                "Give the campaign a `grid` of its numeric parameters."
+            )
+        return {name: value for name, value in config.items() if isinstance(value, _SCALARS)}
+
+
+def _is_storable(config: dict[str, Any]) -> bool:
+    return all(isinstance(value, _SCALARS) for value in config.values())

@@ -1,0 +1,200 @@
+"""Really launches a kernel at one size: under guard to check it, and bare to time it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbxtune.core.trials import Checked, Rival, Samples, Subject, Trial
+from nbxtune.core.verdicts import Cause, Exclusion, Verdict
+from nbxtune.devices.interface import Device, Run, Timer
+from nbxtune.launch.steering import Steering
+from nbxtune.proof.allocations import Allocations
+from nbxtune.proof.arena import Arena
+from nbxtune.proof.bench import Bench, blank_inputs
+from nbxtune.proof.inputs import seed_everything
+from nbxtune.proof.oracles import CheckOracle, Judgement, Oracle, ReferenceOracle
+from nbxtune.proof.poison import HUGE, NOT_A_NUMBER, ROUNDS, Poison
+from nbxtune.rules.slowness import Budget
+from nbxtune.workers.board import Board, Stage
+from nbxtune.workers.kernel_code import KernelCode
+
+# Launches beyond one for each poison stop after this long.
+_REPEATING_S = 1.0
+
+
+class LiveRuns:
+    def __init__(
+        self, code: KernelCode, subject: Subject, device: Device, board: Board, *, proving: bool
+    ) -> None:
+        self.subject = subject
+        self._code, self._device, self._board = code, device, board
+        self._rules = subject.plan.rules
+        self._timer: Timer | None = None
+        self._runs: dict[str, Run] = {}
+        # An integer output's true value can be one poison, but not both.
+        poison = HUGE if proving else NOT_A_NUMBER
+        seed_everything(subject.seed)
+        with Allocations(None, poison) as allocations:
+            inputs = code.inputs(subject.problem, device.torch_device)
+        blank = blank_inputs(inputs, allocations, poison)
+        arena = Arena(inputs, device.torch_device, ROUNDS[0])
+        del inputs
+        self.oracle_us: float | None = None
+        self._bench = Bench(arena, self._oracle(arena, blank), poison)
+
+    def screen(self, trial: Trial, budget: Budget | None) -> Checked:
+        if trial is Rival.BASELINE:
+            self._launch(trial, self._steering(trial), contextlib.nullcontext(), None)
+            self._bench.note_changes()
+            self._bench.restore()
+            return Checked()
+        return self._check(trial, ROUNDS[0], budget, is_timed_size=True)
+
+    def prove(self, trial: Trial, launches: int) -> Checked:
+        worst = Checked()
+        stop_at = time.monotonic() + _REPEATING_S
+        for done in range(1, launches + 1):
+            checked = self._check(trial, ROUNDS[min(done, len(ROUNDS)) - 1], None, is_timed_size=False)
+            if checked.exclusion:
+                return replace(checked, launches=done)
+            worst = replace(checked if checked.deviation >= worst.deviation else worst, launches=done)
+            if done >= len(ROUNDS) and time.monotonic() > stop_at:
+                break
+        if self.subject.plan.deterministic and not self._bench.repeats_agree:
+            detail = (
+                f"{worst.launches} launches did not agree bit for bit, which `deterministic: true` demands"
+            )
+            return replace(worst, exclusion=Exclusion(Verdict.SCREEN, Cause.NOT_DETERMINISTIC, detail))
+        return replace(worst, bitwise=self._bench.repeats_agree)
+
+    def rehearse(self, trial: Trial) -> None:
+        """Makes torch load what a check needs, while there is nothing else to do."""
+        self._check(trial, ROUNDS[0], None, is_timed_size=False, dry=True)
+
+    def restore(self) -> None:
+        self._bench.arena.restore()
+
+    def sample(self, trials: Sequence[Trial], order: Sequence[int]) -> Samples:
+        if self._timer is None:
+            restore = self._bench.restore if self._bench.inputs_change else None
+            self._timer = self._device.timer(self.subject.plan.timing, restore)
+        runs = [
+            self._runs.get(str(trial)) or self._runs.setdefault(str(trial), self._run(trial))
+            for trial in trials
+        ]
+        timeout_s = self._rules.launch_timeout_s
+        try:
+            return self._timer.sample(
+                [runs[index] for index in order],
+                lambda at: self._board.post(Stage.LAUNCH, timeout_s, order[at]),
+            )
+        finally:
+            self._bench.restore()
+
+    def _run(self, trial: Trial) -> Run:
+        steering, call = self._steering(trial), self._code.host_call(trial, self._bench.arena.inputs)
+
+        def run() -> None:
+            with steering:
+                call()
+
+        return run
+
+    def _oracle(self, arena: Arena, blank: list[str]) -> Oracle:
+        code, dtype = self._code, self.subject.problem.dtype
+        if code.check:
+            return CheckOracle(arena, code.check.call, code.tolerance(dtype) or 0.0)
+        assert code.reference is not None
+        oracle = ReferenceOracle(
+            arena, self._timed(code.reference), blank, lambda out: code.tolerance(dtype, out)
+        )
+        if not oracle.has_effect:
+            code.reference.ref.source.fail(
+                f"{code.reference.ref} returns nothing and changes no input, so there is nothing to check. "
+                "It must return what `call` returns, and write what `call` writes."
+            )
+        return oracle
+
+    def _timed(self, reference: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
+        def timed(inputs: dict[str, Any]) -> Any:
+            self._device.synchronize()
+            began = time.perf_counter()
+            answer = reference(inputs)
+            self._device.synchronize()
+            self.oracle_us = (time.perf_counter() - began) * 1e6
+            return answer
+
+        return timed
+
+    def _check(
+        self, trial: Trial, poison: Poison, budget: Budget | None, *, is_timed_size: bool, dry: bool = False
+    ) -> Checked:
+        steering = self._steering(trial, dry=dry)
+        wall_us = 0.0
+
+        def launch(allocations: Allocations) -> Any:
+            nonlocal wall_us
+            result, wall_us = self._launch(trial, steering, allocations, budget)
+            return result
+
+        judgement = self._bench.check(launch, poison, compare_repeats=not is_timed_size)
+        plan = self.subject.plan
+        if is_timed_size and plan.kernel and self._code.function not in steering.launched:
+            launched = ", ".join(sorted(function.__name__ for function in steering.launched)) or "no kernel"
+            plan.call.source.fail(
+                f"{plan.call} never launches {plan.kernel}; it launches {launched}. "
+                "Name as `kernel` the one that this call launches."
+            )
+        exclusion = judgement.exclusion and replace(judgement.exclusion, hint=self._hint(judgement, steering))
+        return Checked(exclusion, judgement.deviation, judgement.tolerance, wall_us)
+
+    def _launch(
+        self,
+        trial: Trial,
+        steering: Steering,
+        watch: contextlib.AbstractContextManager[Any],
+        budget: Budget | None,
+    ) -> tuple[Any, float]:
+        timeout_s = self._rules.launch_timeout_s
+        stage, limit_s = (Stage.BUDGETED_LAUNCH, budget.patience_s) if budget else (Stage.LAUNCH, timeout_s)
+        call = self._code.host_call(trial, self._bench.arena.inputs)
+        # On a card the call only queues work, and may first load a library, which is no config's slowness.
+        self._board.post(stage, limit_s if self._device.info.is_rehearsal else max(limit_s, timeout_s))
+        began = time.perf_counter()
+        with steering, watch:
+            result = call()
+        self._board.post(stage, limit_s)
+        self._device.synchronize()
+        wall_us = (time.perf_counter() - began) * 1e6
+        # The campaign's own check may be slow, but is not allowed to hang.
+        self._board.post(Stage.LAUNCH, 10 * timeout_s)
+        return result, wall_us
+
+    def _steering(self, trial: Trial, *, dry: bool = False) -> Steering:
+        values = self._code.values_for_launch(trial)
+        return Steering(self._code.function, values, dry=dry, compiling=self._compiling)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Mostly this only reads the pool's work from the disk cache."""
+        before = self._board.read()
+        self._board.post(Stage.COMPILE, self._rules.compile_timeout_s, before.position)
+        yield
+        self._board.post(Stage(before.stage), before.deadline - before.began, before.position)
+
+    def _hint(self, judgement: Judgement, steering: Steering) -> str:
+        if judgement.looks_like_tf32 and steering.used_dot and not self._device.info.is_rehearsal:
+            return (
+                "Likely cause: Triton runs an fp32 `tl.dot` in TF32. "
+                'Pass it input_precision="ieee", or set `tolerance: 1e-2`.'
+            )
+        if steering.grid_is_fixed and not self._code.takes_config:
+            return (
+                "Likely cause: the launch grid is a fixed tuple, which ignores the config. "
+                "Make it a `lambda meta:`, or give `call` a `config` parameter."
+            )
+        return ""

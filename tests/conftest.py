@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from nbxtune.devices.discovery import card_is_present
+
+HAS_GPU = card_is_present()
+if not HAS_GPU:
+    # Triton reads this as it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def device():
+    return "cuda" if HAS_GPU else "cpu"
