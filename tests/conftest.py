@@ -3,6 +3,7 @@ import os
 import pytest
 
 from nbxtune.devices.discovery import card_is_present
+from tests.support import Project
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:
@@ -19,3 +20,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -12,6 +12,7 @@ from nbxtune.core.plan import Timing
 from nbxtune.core.trials import DeviceInfo
 from nbxtune.devices import discovery, host
 from nbxtune.devices.cuda_timer import EventTimer, Track
+from nbxtune.devices.turns import Turns
 from nbxtune.launch import drivers
 
 # Giving memory back and asking for it again takes milliseconds, so a cache of this size is left alone.
@@ -31,6 +32,7 @@ class Card:
             bool(properties.is_integrated),
         )
         self._uuid = f"GPU-{properties.uuid}"
+        self._turns = Turns(self._uuid)
         self._monitor: Any = None
         self._track = Track(properties.L2_cache_size, self._clocks_mhz)
         self.own_bytes = self._track.flush_bytes
@@ -50,7 +52,7 @@ class Card:
         return EventTimer(self._track, restore, warm=timing == "warm")
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        return self._turns
 
     def _clocks_mhz(self) -> dict[str, int]:
         try:

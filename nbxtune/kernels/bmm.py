@@ -1,6 +1,5 @@
 """Batched matrix products, with a choice of precision for fp32 and with mixed operands."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,7 +47,7 @@ def baddbmm(
     return multiply_into(out, a, b, bias, alpha=alpha, beta=beta, precision=precision, config=config)
 
 
-def _stored_config(a: torch.Tensor, b: torch.Tensor, precision: str, *, has_bias: bool) -> Mapping[str, Any]:
+def _stored_config(a: torch.Tensor, b: torch.Tensor, precision: str, *, has_bias: bool) -> Any:
     """The winner from whichever kernel of the bundled campaigns makes this kind of call."""
     shape: dict[str, Any] = {"batch": a.shape[0], "M": a.shape[1], "N": b.shape[2], "K": a.shape[2]}
     if torch.float32 in (a.dtype, b.dtype):

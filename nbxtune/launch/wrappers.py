@@ -76,8 +76,8 @@ def matching_config(configs: Sequence[Any], values: Mapping[str, Any]) -> Any:
     return next((live for live in configs if values.items() <= live.all_kwargs().items()), None)
 
 
-def classes_defining_run(base: type) -> Iterator[type]:
+def classes_defining_run(base: type[Any]) -> Iterator[type[Any]]:
     if "run" in vars(base):
         yield base
-    for subclass in base.__subclasses__():
+    for subclass in type.__subclasses__(base):
         yield from classes_defining_run(subclass)

@@ -35,10 +35,10 @@ def blank_inputs(inputs: dict[str, Any], made_under: Allocations, poison: int) -
 
 
 class Bench:
-    def __init__(self, arena: Arena, oracle: Oracle, blank_poison: int) -> None:
+    def __init__(self, arena: Arena, oracle: Oracle, blank_poison: int | None) -> None:
         self.arena = arena
         self._oracle = oracle
-        self._blank_poison = blank_poison
+        self._blank_poisons = set() if blank_poison is None else {blank_poison}
         self._undo_allowed = arena.restorer(oracle.written, oracle.free)
         self._undo_seen = arena.restorer(oracle.written, ())
         self._seen_changed: set[str] = set()
@@ -68,7 +68,7 @@ class Bench:
         allocations = Allocations(None, poison.in_allocations, guard=True)
         result = launch(allocations)
         allocations.settle()
-        judgement = self._oracle.judge(result, (poison.in_allocations, self._blank_poison))
+        judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
         if compare_repeats:
             self._compare_with_first(result)
         if self._oracle.free:

@@ -33,7 +33,7 @@ class Oracle(Protocol):
     free: list[str]
     """The inputs in which it may leave anything."""
 
-    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+    def judge(self, result: Any, poisons: set[int]) -> Judgement:
         """`poisons` are the bytes in the call's unfilled allocations, and in its unfilled inputs."""
 
 
@@ -58,7 +58,7 @@ class ReferenceOracle:
         self._expectations: dict[tuple[str, torch.dtype], Expectation] = {}
         self.has_effect = bool(self._answers) or any(not tensor.numel() for tensor in given.values())
 
-    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+    def judge(self, result: Any, poisons: set[int]) -> Judgement:
         outputs = _values(result) | {name: self._live[name] for name in self.written}
         shapes = {name: _shape(output) for name, output in outputs.items()}
         if shapes != self._shapes:
@@ -105,7 +105,7 @@ class CheckOracle:
     def __post_init__(self) -> None:
         self.free = list(trees.tensors(self.arena.inputs))
 
-    def judge(self, result: Any, poisons: tuple[int, int]) -> Judgement:
+    def judge(self, result: Any, poisons: set[int]) -> Judgement:
         deviation = float(self.check(self.arena.copied(widened=False), result))
         if abs(deviation) <= self.tolerance:
             return Judgement(abs(deviation), self.tolerance)
@@ -138,10 +138,10 @@ def _listed(shapes: dict[str, Any]) -> str:
 
 
 def _rejection(
-    name: str, output: torch.Tensor, expectation: Expectation, deviation: float, poisons: tuple[int, int]
+    name: str, output: torch.Tensor, expectation: Expectation, deviation: float, poisons: set[int]
 ) -> Judgement:
     wrong, unwritten, example = max(
-        (expectation.wrong_elements(output, poison) for poison in set(poisons)), key=lambda found: found[1]
+        (expectation.wrong_elements(output, poison) for poison in poisons), key=lambda found: found[1]
     )
     # In a narrow format, some wrong values are the poison's by chance.
     if unwritten > wrong / 2:

@@ -203,7 +203,7 @@ class Contest:
             uncertainty_us=timing.uncertainty_us,
             default_us=timing.default_us,
             baseline_us=timing.baseline_us,
-            deviation=winner.proof and winner.proof.deviation,
+            deviation=winner.proof.deviation if winner.proof else None,
             partial=not is_last,
         )
         if work.swap.fired:

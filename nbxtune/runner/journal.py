@@ -16,7 +16,8 @@ USUAL_FOLDER = Path("results/runs")
 
 
 class Journal:
-    def __init__(self, folder: Path | None, command: str) -> None:
+    def __init__(self, folder: Path | None, command: str, began: float) -> None:
+        self._began = began
         folder = folder or USUAL_FOLDER
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -33,13 +34,16 @@ class Journal:
     def write(self, event: Event) -> None:
         if isinstance(event, Progress):
             return
+        at = round(time.monotonic() - self._began, 3)
         data = event.result.as_data() if isinstance(event, RunFinished) else to_data(event)
         if isinstance(event, RunFinished):
             (self.directory / "results.json").write_text(
                 json.dumps({"format": FORMAT, **data}, indent=1) + "\n"
             )
             del data["keys"]
-        line = (json.dumps({"event": type(event).__name__, "format": FORMAT, **data}) + "\n").encode()
+        line = (
+            json.dumps({"event": type(event).__name__, "format": FORMAT, "at": at, **data}) + "\n"
+        ).encode()
         while line:
             line = line[self._file.write(line) :]
 

@@ -66,7 +66,7 @@ class Run:
         self.total_keys = 0
         self.results: list[KeyResult] = []
         self._command, self._listener = command, listener
-        self._journal: Journal | None = Journal(options.out, command)
+        self._journal: Journal | None = Journal(options.out, command, options.began)
         self.directory = self._journal.directory
         self._lock = threading.RLock()
         self._faults = 0

@@ -99,11 +99,11 @@ class _Sweep:
                 contest.finish(Outcome.UNFINISHED, reason)
         results = {result.key: result for result in run.results}
         keys = [results.get(key) or KeyResult(key, Outcome.UNFINISHED, reason) for key in self._keys]
-        return run.finish(self._store and self._store.root, keys)
+        return run.finish(self._store.root if self._store else None, keys)
 
     def _describe(self, *, proving: bool) -> list[tuple[SweptKernel, Sequence[KeyPlan]]]:
         """All code is checked before any runs: a mistake shows at once, and no run can alter a fingerprint."""
-        ledger = self._store and Ledger(self._run, self._store)
+        ledger = Ledger(self._run, self._store) if self._store else None
         kernels = []
         for plan, keys in self._work:
             facts = self._run.describe(plan)

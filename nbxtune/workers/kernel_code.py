@@ -61,7 +61,7 @@ class KernelCode:
         self._kernel = imports.load(plan.kernel, plan.campaign_file) if plan.kernel else None
         self.call = HostFunction(plan.call, plan)
         self.reference, self.check, self.baseline, self._make_inputs = (
-            ref and HostFunction(ref, plan)
+            HostFunction(ref, plan) if ref else None
             for ref in (plan.reference, plan.check, plan.baseline, plan.make_inputs)
         )
         self.refusals = refusal_classes(plan)

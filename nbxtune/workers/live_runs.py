@@ -44,7 +44,7 @@ class LiveRuns:
         arena = Arena(inputs, device.torch_device, ROUNDS[0])
         del inputs
         self.oracle_us: float | None = None
-        self._bench = Bench(arena, self._oracle(arena, blank), poison)
+        self._bench = Bench(arena, self._oracle(arena, blank), poison if blank else None)
 
     def screen(self, trial: Trial, budget: Budget | None) -> Checked:
         if trial is Rival.BASELINE:
