@@ -74,7 +74,7 @@ def _interpreted(root: BaseException) -> Exclusion | None:
 def _rejected(error: BaseException) -> Exclusion:
     message = _message(error)
     # Without its numbers, the text is the same for every tile that fails the same check.
-    return _refused(f"the compiler rejects it ({re.sub(r'[0-9]{2,}', 'N', message)[:100]})", "")
+    return _refused(f"the compiler rejects it ({re.sub(r'[0-9]{2,}', '#', message)[:100]})", "")
 
 
 def _refused(reason: str, detail: str) -> Exclusion:

@@ -1,7 +1,6 @@
 """A kernel whose HAZARD parameter makes it refuse, dawdle, hang, crash or hog. "none" is a plain copy."""
 
 import os
-import time
 from pathlib import Path
 
 import torch
@@ -16,10 +15,11 @@ class UnsupportedError(Exception):
 
 @triton.constexpr_function
 def while_compiling(hazard):
+    # By name, since Triton refuses to hash a function that refers to these.
     if hazard == "abort":
-        os.abort()
+        __import__("os").abort()
     if hazard == "endless_compile":
-        time.sleep(60)
+        __import__("time").sleep(60)
     return 0
 
 

@@ -1,0 +1,5 @@
+"""The commands that write files for people and for other tools."""
+
+import typer
+
+app = typer.Typer()
