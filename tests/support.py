@@ -94,15 +94,15 @@ class Project:
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         )
 
-    def run(self, *arguments, expect=0, **options):
+    def run(self, *arguments, expect=0, raises=False, **options):
         process = self.start(*arguments, **options)
         try:
             out, err = process.communicate(timeout=300)
         finally:
             process.kill()
         ran = Ran(process.returncode, out, err, options.get("cwd") or self.folder)
-        assert "Traceback" not in ran.text, ran.text
-        assert expect is None or ran.code == expect, ran.text
+        assert ("Traceback" in ran.text) == raises, ran.text
+        assert expect is None or raises or ran.code == expect, ran.text
         return ran
 
     def python(self, source, **options):

@@ -1,0 +1,87 @@
+"""Whenever and however a sweep is stopped, what it has said is stored, and the next one finishes the job."""
+
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from nbxtune.store.entry import Entry
+from tests.support import axpy
+
+KILLS = 25
+FULL_DISK = """
+import builtins, errno, os
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+"""
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_a_sweep_stopped_at_random_moments_loses_only_the_keys_in_flight(project, blow):
+    rng = random.Random(blow)
+    campaign = project.campaign(k=axpy(shapes={"n": list(range(20, 120))}, grid={"BLOCK": [128, 256]}))
+    command = ("sweep", campaign, "--device", "cpu", "--jobs", 1)
+    stored = {}
+    for attempt in range(KILLS):
+        process = project.start(*command, start_new_session=True)
+        if attempt % 5 < 2:
+            # Among the imports, and around the start of the workers.
+            time.sleep(rng.uniform(0.4, 2.0))
+        else:
+            assert process.stdout.readline().startswith("[AUTOTUNE_DEVICE]")
+            time.sleep(rng.uniform(0, 0.6))
+        os.killpg(process.pid, blow)
+        out, err = process.communicate()
+        assert "Traceback" not in err
+        assert process.returncode == (130 if blow == signal.SIGINT else -blow)
+        now = project.snapshot()
+        assert stored.items() <= now.items()
+        assert len(now) - len(stored) >= out.count("[AUTOTUNE_WINNER]")
+        assert all(Entry.loads(text).is_served for text, _ in now.values())
+        stored = now
+        assert not psutil.wait_procs(project.processes(), timeout=20)[1]
+    assert stored, "no sweep got far enough to show anything"
+    finished = project.run(*command[:-2])
+    assert len(finished.lines("WINNER")) == 100 - len(stored) and len(project.entries()) == 100
+
+
+def test_a_full_disk_is_a_fault_that_harms_no_entry(project):
+    campaign = project.campaign(k=axpy())
+    project.run("sweep", campaign)
+    stored = project.snapshot()
+    project.campaign(k=axpy(grid={"BLOCK": [64, 128, 256]}))
+    ran = project.run("sweep", campaign, "-k", env=project.at_startup(FULL_DISK + "os.fsync = full"), expect=3)
+    assert "No space left" in ran.lines("FAULT")[0] and not ran.lines("WINNER")
+    assert project.snapshot() == stored and [f for f in project.store.rglob("*") if f.is_file()] == list(stored)
+
+
+def test_a_journal_that_cannot_be_written_is_a_fault(project):
+    on_a_full_device = "real = open\nbuiltins.open = lambda f, *a, **k: real('/dev/full' if str(f).endswith('.jsonl') else f, *a, **k)"
+    ran = project.run("sweep", project.campaign(k=axpy()), env=project.at_startup(FULL_DISK + on_a_full_device), expect=3)
+    assert "Cannot write the journal" in ran.lines("FAULT")[0] and not project.processes()
+
+
+def test_a_torn_journal_is_still_replayed(project):
+    swept = project.run("sweep", project.campaign(k=axpy(shapes={"n": [100, 200]})))
+    journal = swept.run_directory / "journal.jsonl"
+    journal.write_bytes(b"\n".join(journal.read_bytes().splitlines()[:3])[:-40])
+    stored = project.snapshot()
+    assert len(project.run("sweep", "--replay", swept.run_directory).lines("WINNER")) == 1
+    assert project.snapshot() == stored
+
+
+def test_a_budget_gives_every_key_a_partial_winner_that_a_later_run_continues(project):
+    project.write("idle.py", "import time, sound\n\ndef run(x, y):\n    time.sleep(0.004)\n    return sound.axpy(x, y)\n")
+    grid = {"BLOCK": 128, "num_stages": list(range(150))}
+    campaign = project.campaign(k=axpy(call="idle.py:run", shapes={"n": [10, 20, 30, 40]}, grid=grid))
+    ran = project.run("sweep", campaign, "--budget", "9s", "--device", "cpu", "--jobs", 1)
+    before = project.entries()
+    assert [(entry["status"], entry["search"]["partial"]) for entry in before] == [("certified", True)] * 4
+    assert "4 from a partial search" in ran.lines("SUMMARY")[0]
+
+    again = project.run("sweep", campaign, "--device", "cpu", "--only", "n=10")
+    assert len(again.finished[0]["candidates"]) == 150 - len(before[0]["search"]["tried"]) // 8 + 1
+    assert not project.entries()[0]["search"]["partial"]
