@@ -70,8 +70,11 @@ class KeyPlan:
 
 @dataclass(frozen=True)
 class Rules:
+    # On an H100, over the 179 keys of the bundled campaigns and the reference sweep, a winner's worst sample
+    # was at most 1.54 x the fastest sample of any config, and at most 0.38 x the oracle's time.
     vs_best: float | None = 10.0
-    vs_oracle: float | None = None
+    # Its margin is wide because a reference may take a shortcut that its kernel cannot.
+    vs_oracle: float | None = 1000.0
     compile_timeout_s: float = 120.0
     launch_timeout_s: float = 30.0
     memory_limit_bytes: int | None = None

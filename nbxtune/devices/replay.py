@@ -67,7 +67,8 @@ def read_recording(path: Path) -> Recording:
             f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
         )
         raise UsageError(
-            f"Cannot replay {file}: {cause}. Give --replay a sweep's run directory, or a file of recorded samples."
+            f"Cannot replay {file}: {cause}. "
+            "Give --replay a sweep's run directory, or a file of recorded samples."
         ) from None
     return recording
 

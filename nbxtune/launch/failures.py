@@ -119,7 +119,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         if error is None:
             return
         yield error
-        # Only Triton's wrappers hide their cause in the context. Elsewhere that may be an error long dealt with.
+        # Only Triton's wrappers hide their cause in the context. Elsewhere that may be an old error.
         error = error.__cause__ or (error.__context__ if isinstance(error, CompilationError) else None)
 
 

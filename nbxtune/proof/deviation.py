@@ -54,8 +54,8 @@ class Expectation:
             return
         limits = torch.finfo(model.dtype)
         typical, largest = _magnitudes(reference)
-        # Below the smallest normal number, a format's rounding error stops shrinking.
-        typical = max(typical, limits.smallest_normal)
+        # Rounding stops shrinking below the smallest normal number, and no output is beyond the largest.
+        typical = min(max(typical, limits.smallest_normal), limits.max)
         in_range = _FP32_RANGE[0] < typical and largest < _FP32_RANGE[1]
         narrow = tolerance >= _FP32_TOLERANCE and in_range and model.dtype != torch.float64
         work = torch.float32 if narrow else torch.float64
@@ -69,7 +69,7 @@ class Expectation:
             self._pieces.append(piece)
 
     def deviation(self, output: torch.Tensor) -> torch.Tensor:
-        """On the device, so that nothing waits for it yet. NaN or infinite for a misplaced non-finite value."""
+        """Left on the device, so that nothing waits yet. Not finite for a misplaced non-finite value."""
         if not output.numel():
             return torch.zeros(())
         worst = [torch.linalg.vector_norm(self._errors(piece, output), math.inf) for piece in self._pieces]

@@ -151,7 +151,8 @@ def _rejection(
     limit = (
         f"tolerance {expectation.tolerance:g}" if output.dtype.is_floating_point else "integers must be equal"
     )
-    detail = f"{name} has deviation {deviation:.3g} ({limit}) in {wrong:,} of {output.numel():,} elements: {example}"
+    share = f"{wrong:,} of {output.numel():,} elements"
+    detail = f"{name} has deviation {deviation:.3g} ({limit}) in {share}: {example}"
     tf32 = output.dtype == torch.float32 and _TF32_DEVIATIONS[0] < deviation < _TF32_DEVIATIONS[1]
     return Judgement(
         deviation, expectation.tolerance, Exclusion(Verdict.SCREEN, cause, detail, deviation), tf32

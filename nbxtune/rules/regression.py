@@ -14,7 +14,7 @@ _DRIFT_US = 0.5
 
 
 def judge(now: Estimate, then: Estimate, card_slowdown: float, max_slowdown: float) -> Outcome:
-    """`card_slowdown` is the control's time now over its time then: a slower card is not the kernel's fault."""
+    """`card_slowdown` is the control's time now over its time then: a slower card is no kernel's fault."""
     allowed_us = then.us * max(card_slowdown, 1.0) * (1 + max_slowdown)
     doubt_us = 3 * math.hypot(now.error_us, then.error_us) + _DRIFT_SHARE * then.us + _DRIFT_US
     if now.us > allowed_us + doubt_us:

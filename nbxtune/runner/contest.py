@@ -1,4 +1,4 @@
-"""One key of a sweep, from its stored entry to its new one. A budget or a guided search takes it in rounds."""
+"""One key of a sweep, from its stored entry to its new one. A budget or a guided search takes rounds."""
 
 from __future__ import annotations
 
@@ -150,7 +150,7 @@ class Contest:
     def _round(self, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
         work, lineup = self.work, self.lineup
         picked = [entrant for mark, entrant in lineup.candidates.items() if chosen is None or mark in chosen]
-        # The stored winner goes first, since it sets a tight budget. Rivals go last, since they must set none.
+        # The stored winner goes first, since it sets a tight budget. Rivals must set none, and go last.
         in_order = [*filter(None, [lineup.incumbent]), *picked, *lineup.guests]
         batch = [entrant for entrant in dict.fromkeys(in_order) if not entrant.admitted]
         for entrant in batch:

@@ -28,7 +28,8 @@ class Journal:
             self._file = open(self.directory / "journal.jsonl", "ab", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise UsageError(
-                f"Cannot write the run's journal under {folder}: {error.strerror}. Name another place with --out."
+                f"Cannot write the run's journal under {folder}: {error.strerror}. "
+                "Name another place with --out."
             ) from None
 
     def write(self, event: Event) -> None:

@@ -45,7 +45,7 @@ class Rounds:
         return dealt
 
     def _due(self, contest: Contest) -> list[str]:
-        """In the order of their hashes: as good as shuffled, and alike for all keys, which so share binaries."""
+        """By their hashes: as good as shuffled, and alike for all keys, which so share binaries."""
         return sorted(name for name in contest.untried if self._wanted is None or name in self._wanted)
 
     def _states(self) -> list[KeyState]:

@@ -102,7 +102,7 @@ class _Sweep:
         return run.finish(self._store.root if self._store else None, keys)
 
     def _describe(self, *, proving: bool) -> list[tuple[SweptKernel, Sequence[KeyPlan]]]:
-        """All code is checked before any runs: a mistake shows at once, and no run can alter a fingerprint."""
+        """All code is checked before any runs: a mistake shows at once, and no run alters a fingerprint."""
         ledger = Ledger(self._run, self._store) if self._store else None
         kernels = []
         for plan, keys in self._work:

@@ -113,7 +113,7 @@ class _Features:
         return [codes[values.get(name)] for name, codes in self._codes.items()]
 
     def with_pairs(self, values: Mapping[str, Value]) -> list[float]:
-        """A tree cuts along one feature at a time, and so would not see a tile's area or its share for a warp."""
+        """A tree cuts along one feature at a time, and would not see a tile's area or a warp's share."""
         alone = self.of(values)
         pairs = list(itertools.combinations(alone, 2))
         return [*alone, *(a + b for a, b in pairs), *(a - b for a, b in pairs), sum(alone)]

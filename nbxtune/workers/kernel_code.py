@@ -49,7 +49,7 @@ class HostFunction:
                 given = ", ".join([*(["..."] * len(args)), *kwargs])
                 self.ref.source.fail(
                     f"{self.ref} cannot be called with ({given}): {error}. "
-                    f"Make the campaign's names match its parameters: {', '.join(self._signature.parameters)}."
+                    f"Match the campaign's names to its parameters: {', '.join(self._signature.parameters)}."
                 )
             self._accepted.add(form)
         return self.function(*args, **kwargs)
@@ -118,12 +118,14 @@ class KernelCode:
         if plan.kernel is None:
             if not self.takes_config:
                 plan.source.fail(
-                    f"{plan.name} names no `kernel`, and {plan.call} has no `config` parameter. Add one of them."
+                    f"{plan.name} names no `kernel`, and {plan.call} has no `config` parameter. "
+                    "Add one of them."
                 )
             return
         if not wrappers.is_kernel(self._kernel):
             plan.kernel.source.fail(
-                f"{plan.kernel} is not a @triton.jit function. Name the kernel here, and its host function as `call`."
+                f"{plan.kernel} is not a @triton.jit function. "
+                "Name the kernel here, and its host function as `call`."
             )
         known = wrappers.tunable_names(self._kernel)
         for name, source in () if self.takes_config else plan.parameter_sources.items():

@@ -1,4 +1,4 @@
-"""What one more key costs, and whether memory grows with the keys: the reference sweep, once and ten times over."""
+"""What one more key costs, and whether memory grows: the reference sweep, once and ten times over."""
 
 import contextlib
 import subprocess

@@ -1,7 +1,7 @@
 """Scores tuners' picks, with no code of nbxtune's: judge.py CAMPAIGN PICKS
 
 Regret is a pick's time over the best config's. Every config gets a few samples; the picks and all configs
-within 1.3 x of the best then get 120 fresh ones, shuffled, each after zeroing 256 MB as Triton's own bench does.
+within 1.3 x of the best then get 120 fresh ones, shuffled, each after zeroing 256 MB as do_bench does.
 A campaign with an empty grid is judged on the picks alone.
 """
 

@@ -34,7 +34,9 @@ def test_moving_code_is_no_change_but_editing_it_is(project):
     ran = project.run("sweep", campaign, "--only", "k n=100")
     assert "its kernel changed, so 2 entries are stale" in ran.lines("STALE")[0]
     assert [entry["status"] for entry in project.entries()] == ["certified", "stale"]
-    assert project.python("import nbxtune; print(nbxtune.lookup('c/k', n=200, default='miss'))").out == "miss\n"
+    assert (
+        project.python("import nbxtune; print(nbxtune.lookup('c/k', n=200, default='miss'))").out == "miss\n"
+    )
     assert sorted(outcomes(project.run("certify"))) == ["held", "renewed"]
     assert {entry["status"] for entry in project.entries()} == {"certified"}
 

@@ -15,7 +15,8 @@ def test_keep_going_outlives_every_hazard(project):
     guilty += ["assertion"] if HAS_GPU else []
     rules = {"launch_timeout": "1.5s", "slow": None}
     innocent = [{"HAZARD": f"none{number}"} for number in range(len(guilty))]
-    configs = [config for pair in zip(({"HAZARD": name} for name in guilty), innocent) for config in pair]
+    pairs = zip(({"HAZARD": name} for name in guilty), innocent, strict=False)
+    configs = [config for pair in pairs for config in pair]
     campaign = project.campaign(rules=rules, k=hazards(grid=None, configs=configs), after=axpy())
     ran = project.run("sweep", campaign, "--keep-going", expect=3)
     faults = {name: c["exclusion"] for name, c in ran.candidates("k").items() if c["verdict"] == "fault"}

@@ -18,7 +18,9 @@ def test_the_bundled_campaigns_are_swept_certified_and_listed(project):
     campaigns = sorted(CAMPAIGNS.glob("*.yaml"))
     swept = project.run("sweep", *campaigns, *REHEARSE)
     lines = swept.out.splitlines()
-    assert lines[0].startswith("[AUTOTUNE_DEVICE] cpu-interpreter") and lines[-1].startswith("[AUTOTUNE_SUMMARY]")
+    assert lines[0].startswith("[AUTOTUNE_DEVICE] cpu-interpreter") and lines[-1].startswith(
+        "[AUTOTUNE_SUMMARY]"
+    )
     assert "\x1b" not in swept.out and f"Store: {project.store}" in lines
     assert all(len(line) <= 80 for line in lines if not line.startswith(("[AUTOTUNE", "Store:")))
     assert len(swept.lines("WINNER")) == len(project.entries()) >= 18
@@ -50,7 +52,7 @@ def test_python_sweeps_and_looks_up(project):
         (key,) = nbxtune.sweep("gate.yaml", console=io.StringIO()).keys
         assert nbxtune.lookup("gate/k", dtype="half", n=68) == key.config
         assert nbxtune.certify(console=io.StringIO()).exit_code == 0
-        nbxtune.set_miss_explainer(lambda kernel, key, memory_gb: f"Ask about {kernel} {key} {memory_gb > 0}.")
+        nbxtune.set_miss_explainer(lambda kernel, key, gb: f"Ask about {kernel} {key} {gb > 0}.")
         for n in (69, 132):
             try:
                 nbxtune.lookup("gate/k", dtype="fp16", n=n)
@@ -96,7 +98,9 @@ def test_bf16_is_skipped_with_a_word_in_a_rehearsal(project):
 def test_a_key_too_big_for_the_interpreter_points_to_rehearsal(project):
     hurry = project.at_startup("import nbxtune.runner.contest as contest; contest._REHEARSAL_ALLOWANCE_S = 2")
     kernel = axpy(shapes={"n": 2**14}, grid={"BLOCK": 64, "num_warps": list(range(100))})
-    ran = project.run("sweep", project.campaign(rules={"launch_timeout": 2}, k=kernel), *REHEARSE, env=hurry, expect=None)
+    ran = project.run(
+        "sweep", project.campaign(rules={"launch_timeout": 2}, k=kernel), *REHEARSE, env=hurry, expect=None
+    )
     assert ran.code in (1, 3) and "`rehearsal:`" in (ran.lines("FAILED") + ran.lines("FAULT"))[0]
 
 
@@ -104,7 +108,9 @@ def test_a_key_too_big_for_the_interpreter_points_to_rehearsal(project):
 def test_a_card_that_is_missing_or_unusable_is_never_a_rehearsal(project):
     campaign = project.campaign(k=axpy())
     assert "no GPU is visible" in project.run("sweep", campaign, "--device", "cuda", expect=2).err
-    dead_card = project.at_startup("import nbxtune.devices.discovery as d; d._installed_backend = lambda: 'nvidia'")
+    dead_card = project.at_startup(
+        "import nbxtune.devices.discovery as d; d._installed_backend = lambda: 'nvidia'"
+    )
     assert "unusable" in project.run("sweep", campaign, env=dead_card, expect=3).lines("FAULT")[0]
     assert not project.entries()
 

@@ -53,14 +53,23 @@ def test_a_full_disk_is_a_fault_that_harms_no_entry(project):
     project.run("sweep", campaign)
     stored = project.snapshot()
     project.campaign(k=axpy(grid={"BLOCK": [64, 128, 256]}))
-    ran = project.run("sweep", campaign, "-k", env=project.at_startup(FULL_DISK + "os.fsync = full"), expect=3)
+    ran = project.run(
+        "sweep", campaign, "-k", env=project.at_startup(FULL_DISK + "os.fsync = full"), expect=3
+    )
     assert "No space left" in ran.lines("FAULT")[0] and not ran.lines("WINNER")
-    assert project.snapshot() == stored and [f for f in project.store.rglob("*") if f.is_file()] == list(stored)
+    assert project.snapshot() == stored and [f for f in project.store.rglob("*") if f.is_file()] == list(
+        stored
+    )
 
 
 def test_a_journal_that_cannot_be_written_is_a_fault(project):
-    on_a_full_device = "real = open\nbuiltins.open = lambda f, *a, **k: real('/dev/full' if str(f).endswith('.jsonl') else f, *a, **k)"
-    ran = project.run("sweep", project.campaign(k=axpy()), env=project.at_startup(FULL_DISK + on_a_full_device), expect=3)
+    on_a_full_device = (
+        "real = open\n"
+        "builtins.open = lambda f, *a, **k: real('/dev/full' if str(f).endswith('.jsonl') else f, *a, **k)"
+    )
+    ran = project.run(
+        "sweep", project.campaign(k=axpy()), env=project.at_startup(FULL_DISK + on_a_full_device), expect=3
+    )
     assert "Cannot write the journal" in ran.lines("FAULT")[0] and not project.processes()
 
 
@@ -74,7 +83,10 @@ def test_a_torn_journal_is_still_replayed(project):
 
 
 def test_a_budget_gives_every_key_a_partial_winner_that_a_later_run_continues(project):
-    project.write("idle.py", "import time, sound\n\ndef run(x, y):\n    time.sleep(0.004)\n    return sound.axpy(x, y)\n")
+    project.write(
+        "idle.py",
+        "import time, sound\n\ndef run(x, y):\n    time.sleep(0.004)\n    return sound.axpy(x, y)\n",
+    )
     grid = {"BLOCK": 128, "num_stages": list(range(150))}
     campaign = project.campaign(k=axpy(call="idle.py:run", shapes={"n": [10, 20, 30, 40]}, grid=grid))
     ran = project.run("sweep", campaign, "--budget", "9s", "--device", "cpu", "--jobs", 1)

@@ -26,7 +26,9 @@ def product(*configs):
 
 def test_the_compilers_failures_are_told_apart(project):
     configs = [{"HAZARD": name} for name in ("none", "typo", "abort", "endless_compile")]
-    configs += [{"HAZARD": "none", "BLOCK": block} for block in (100, 2048)] + [{"HAZARD": "none", "num_warps": 3}]
+    configs += [{"HAZARD": "none", "BLOCK": block} for block in (100, 2048)] + [
+        {"HAZARD": "none", "num_warps": 3}
+    ]
     campaign = project.campaign(
         rules={"compile_timeout": 8},
         k=hazards(grid=None, configs=configs),
@@ -34,7 +36,9 @@ def test_the_compilers_failures_are_told_apart(project):
     )
     cache = {"TRITON_CACHE_DIR": str(project.folder / "cache")}
     ran = project.run("plan", campaign, "--target", "sm_90", "--json", env=cache, expect=3)
-    verdicts = {name: c["exclusion"] and c["exclusion"]["verdict"] for name, c in configs_of(ran, "/k").items()}
+    verdicts = {
+        name: c["exclusion"] and c["exclusion"]["verdict"] for name, c in configs_of(ran, "/k").items()
+    }
     assert verdicts == {
         "none": None,
         "typo": "fault",
@@ -58,7 +62,9 @@ def test_other_cards_are_compiled_for(project, target):
 
 def test_the_super_resolution_campaign_is_counted_without_compiling(project):
     cache = project.folder / "cache"
-    ran = project.run("plan", REPOSITORY / "campaigns/sr.yaml", "--json", env={"TRITON_CACHE_DIR": str(cache)})
+    ran = project.run(
+        "plan", REPOSITORY / "campaigns/sr.yaml", "--json", env={"TRITON_CACHE_DIR": str(cache)}
+    )
     kernels = ran.json["kernels"]
     assert sum(kernel["keys"] for kernel in kernels) >= 80
     assert all(0 < k["binaries"] < k["candidates"] and k["peak_bytes"] and not k["problems"] for k in kernels)

@@ -1,4 +1,4 @@
-"""No wrong config wins, and no right one is rejected: in the interpreter, and on a card where there is one."""
+"""No wrong config wins, and no right one is rejected: in the interpreter, or on a card if there is one."""
 
 import pytest
 

@@ -7,7 +7,7 @@ from nbxtune.launch.fingerprint import fingerprint
 
 pytestmark = pytest.mark.triton
 
-SOURCE = '''
+SOURCE = """
 import functools, torch, triton, triton.language as tl
 SCALE = tl.constexpr(2)
 TABLE = {"steps": [1, 2]}
@@ -36,7 +36,7 @@ def call(x, n=3):
 
 def unrelated():
     return 1
-'''
+"""
 _files = itertools.count()
 
 

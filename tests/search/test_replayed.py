@@ -27,7 +27,9 @@ def regrets(result):
 
 
 def replayed(tmp_path, **options):
-    return nbxtune.sweep(replay=RECORDING, out=tmp_path, store=tmp_path / "store", console=io.StringIO(), **options)
+    return nbxtune.sweep(
+        replay=RECORDING, out=tmp_path, store=tmp_path / "store", console=io.StringIO(), **options
+    )
 
 
 def test_the_race_picks_as_well_as_an_exhaustive_search_and_stores_nothing(tmp_path):
@@ -46,7 +48,9 @@ def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
     shape = RECORDED["keys"][0]["shape"]
     grid = {"BM": [64, 7], "BN": [32, 64], "BK": 64, "num_warps": 4, "num_stages": 3}
     code = {"kernel": "absent:k", "call": "absent:f", "reference": "absent:g"}
-    campaign = project.campaign(matmul={**code, "inputs": {"a": ["M"]}, "dtype": "fp16", "shapes": shape, "grid": grid})
+    campaign = project.campaign(
+        matmul={**code, "inputs": {"a": ["M"]}, "dtype": "fp16", "shapes": shape, "grid": grid}
+    )
     ran = project.run("sweep", campaign, "--replay", RECORDING, "--json")
     assert ran.json["keys"][0]["verdicts"] == {"won": 1, "beaten": 1, "untried": 2}
 
@@ -73,7 +77,10 @@ def test_the_race_is_interleaved_thrifty_and_judges_finalists_on_fresh_samples()
         # The last entrant is lucky in every heat, and the one before it drops out half way.
         luck = 1.0 if len(order) > 40 and len(set(order)) <= 4 else 0.9
         times = [(10.5 * luck if entrant == 49 else 10 + entrant) * rng.gauss(1, 0.005) for entrant in order]
-        return [None if entrant == 1 and len(asked) > 1 else time for entrant, time in zip(order, times, strict=True)]
+        return [
+            None if entrant == 1 and len(asked) > 1 else time
+            for entrant, time in zip(order, times, strict=True)
+        ]
 
     standings = Race(sample, rng).run(range(50), guests=[0])
     assert standings.order[:2] == [0, 49] and 1 not in standings.order

@@ -13,7 +13,9 @@ from nbxtune.store.entry import Entry, Measurement, Proof, SearchRecord
 from nbxtune.store.store import Store
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
-values = st.one_of(st.integers(), st.floats(allow_nan=False, allow_infinity=False), st.text(), st.booleans(), st.none())
+values = st.one_of(
+    st.integers(), st.floats(allow_nan=False, allow_infinity=False), st.text(), st.booleans(), st.none()
+)
 buckets = st.builds(lambda low, width: Bucket(low, low + width), st.integers(0, 40), st.integers(0, 12))
 
 
@@ -31,7 +33,11 @@ def put(store, entry):
 
 
 @seeded
-@given(st.text(min_size=1), st.dictionaries(st.text(), values | buckets, max_size=4), st.dictionaries(st.text(), values))
+@given(
+    st.text(min_size=1),
+    st.dictionaries(st.text(), values | buckets, max_size=4),
+    st.dictionaries(st.text(), values),
+)
 def test_any_entry_comes_back_as_it_went_in_and_stays_inside_the_store(tmp_path_factory, name, parts, config):
     store = Store(tmp_path_factory.mktemp("store"))
     entry = entry_for(Key(f"{name}/{name}", "fp16", tuple(parts.items())), config=config)
@@ -48,7 +54,12 @@ def test_no_two_served_entries_overlap_and_the_newest_is_served(tmp_path_factory
     for m, n in boxes:
         put(store, entry_for(Key("c/k", "fp16", (("M", m), ("N", n)))))
     served = [dict(entry.key.parts) for entry in store.list().entries if entry.is_served]
-    cells = [(m, n) for s in served for m in range(s["M"].low, s["M"].high + 1) for n in range(s["N"].low, s["N"].high + 1)]
+    cells = [
+        (m, n)
+        for s in served
+        for m in range(s["M"].low, s["M"].high + 1)
+        for n in range(s["N"].low, s["N"].high + 1)
+    ]
     assert len(cells) == len(set(cells))
     assert not boxes or dict(zip("MN", boxes[-1], strict=True)) in served
 
@@ -113,7 +124,12 @@ def test_the_store_is_found_in_the_documented_order(no_settings, monkeypatch, tm
 
 def test_lookup_serves_only_this_devices_certified_entry_for_that_very_size(no_settings):
     store = Store(nbxtune.directory())
-    for low, changes in ((1, {}), (11, {"status": "stale"}), (21, {"device": "Other"}), (31, {"triton": "1"})):
+    for low, changes in (
+        (1, {}),
+        (11, {"status": "stale"}),
+        (21, {"device": "Other"}),
+        (31, {"triton": "1"}),
+    ):
         put(store, entry_for(Key("c/k", "fp16", (("n", Bucket(low, low + 9)),)), **changes))
     served = [n for n in range(45) if nbxtune.lookup("c/k", dtype="torch.float16", n=n, default=None)]
     assert served == list(range(1, 11))
