@@ -65,6 +65,14 @@ class DeclaredInputs:
                 scope.setdefault(name, made[name])
         return made
 
+    def size_sources(self) -> dict[str, list[tuple[str, int]]]:
+        sources: dict[str, list[tuple[str, int]]] = {}
+        for name, declared in self._inputs.items():
+            for axis, term in enumerate(declared.dimensions if isinstance(declared, _Tensor) else ()):
+                if isinstance(term, Formula) and term.expression.is_name:
+                    sources.setdefault(term.expression.text, []).append((name, axis))
+        return sources
+
     def canonical(self) -> list[object]:
         """JSON data that is the same for every spelling of the same inputs."""
         return [[name, _canonical(declared)] for name, declared in self._inputs.items()]

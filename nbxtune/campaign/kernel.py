@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Protocol
 
 from nbxtune.campaign import formulas
 from nbxtune.campaign.axes import count_combinations
@@ -25,8 +26,16 @@ from nbxtune.core.keys import Key, Shape, digest
 from nbxtune.core.plan import CodeRef, Condition, KernelPlan, KeyPlan, Rules
 
 
+class Expanded(Protocol):
+    @property
+    def plan(self) -> KernelPlan: ...
+    @property
+    def keys(self) -> tuple[KeyPlan, ...]: ...
+    def replan(self, key: Key, shape: Shape) -> KeyPlan | None: ...
+
+
 @dataclass(frozen=True)
-class ExpandedKernel:
+class _ExpandedKernel:
     plan: KernelPlan
     keys: tuple[KeyPlan, ...]
     _maker: KeyMaker
@@ -50,27 +59,24 @@ class WrittenKernel:
 
     def __init__(self, name: str, fields: KernelFields, node: Node, rules: Rules) -> None:
         self.node = node
-        self._fields = fields
-        self._dtypes = list(dict.fromkeys(fields.dtype or ["fp32"]))
+        self._name, self._fields = name, fields
+        self._dtypes = list(dict.fromkeys(self._read_dtypes()))
         self._bucket_rules = read_bucket_rules(fields.buckets or {}, node.at("buckets"))
-        self._rows = [
-            Row(row, node.at("shapes", index), self._bucket_rules)
-            for index, row in enumerate(fields.shapes or [{}])
-        ]
-        self._shape_names = dict.fromkeys(name for row in self._rows for name in row.sources).keys()
+        self._rows = self._read_rows()
+        self._shape_names = dict.fromkeys(self._read_shape_names()).keys()
         self._configs = WrittenConfigs(fields, node)
         self._inputs = (
             DeclaredInputs(fields.inputs, node.at("inputs"), self._shape_names)
             if isinstance(fields.inputs, dict)
             else None
         )
-        self._plan = self._read_plan(name, rules)
+        self._plan = self._read_plan(rules)
         self._key_names = self._read_key_names()
         self._check_rows()
         self.shape_count = len(self._dtypes) * sum(count_combinations(row.axes) for row in self._rows)
         self.config_count = self._configs.count
 
-    def expand(self) -> ExpandedKernel:
+    def expand(self) -> Expanded:
         plan = self._plan
         search = SizeSearch(plan.shape_conditions)
         sizes = self._size_names()
@@ -92,10 +98,20 @@ class WrittenKernel:
             shape_conditions=_in_key_names(plan.shape_conditions, listed, keys),
         )
         require_candidates(plan, (key.timed for key in keys))
-        return ExpandedKernel(plan, keys, maker, listed)
+        return _ExpandedKernel(plan, keys, maker, listed)
 
-    def _read_plan(self, name: str, rules: Rules) -> KernelPlan:
-        fields, node = self._fields, self.node
+    def _read_dtypes(self) -> list[str]:
+        return self._fields.dtype or ["fp32"]
+
+    def _read_rows(self) -> list[Row]:
+        rows = enumerate(self._fields.shapes or [{}])
+        return [Row(row, self.node.at("shapes", index), self._bucket_rules) for index, row in rows]
+
+    def _read_shape_names(self) -> Collection[str]:
+        return [name for row in self._rows for name in row.sources]
+
+    def _read_call(self) -> CodeRef:
+        name, fields, node = self._name, self._fields, self.node
         call = self._code("call") or node.fail(
             f"{name} has no `call`. Add `call: file.py:function`, the function that launches the kernel."
         )
@@ -103,6 +119,11 @@ class WrittenKernel:
             node.fail(f"{name} has no `inputs`. Add a mapping such as {{x: [M, N]}}, or file.py:function.")
         if fields.reference is None and fields.check is None:
             node.fail(f"{name} has nothing to be proven against. Add a `reference`, or else a `check`.")
+        return call
+
+    def _read_plan(self, rules: Rules) -> KernelPlan:
+        name, fields, node = self._name, self._fields, self.node
+        call = self._read_call()
         if fields.reference is not None and fields.check is not None:
             node.at("check").fail("`check` replaces `reference`, but both are given. Keep only one.")
         if fields.kernel is None and not self._configs.count:
@@ -125,6 +146,7 @@ class WrittenKernel:
             shape_conditions=shape_conditions,
             default=fields.default,
             key_readers=self._read_key_readers(),
+            size_sources=self._inputs.size_sources() if self._inputs else {},
             timing=fields.timing or "cold",
             search=fields.search or "exhaustive",
             deterministic=bool(fields.deterministic),

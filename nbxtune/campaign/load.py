@@ -15,9 +15,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbxtune.campaign.captured import CapturedKernel
 from nbxtune.campaign.code_refs import read_code_ref
 from nbxtune.campaign.document import Node, parse_document, read_bytes
-from nbxtune.campaign.kernel import ExpandedKernel, WrittenKernel
+from nbxtune.campaign.kernel import Expanded, WrittenKernel
 from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES
 from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields, validate
 from nbxtune.core.errors import CampaignError
@@ -31,7 +32,7 @@ _RIVALS = {"grid": "configs", "configs": "grid", "reference": "check", "check": 
 class _Loaded(NamedTuple):
     name: str
     name_source: Source
-    kernels: dict[str, ExpandedKernel]
+    kernels: dict[str, Expanded]
 
 
 def load_campaigns(paths: Sequence[Path], *, rehearsal: bool) -> tuple[Campaign, ...]:
@@ -91,11 +92,11 @@ def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
         full_name = f"{name}/{_checked_name(short_name, node.source)}"
         if full_name in real:
             node.fail(f"the kernel {short_name!r} is repeated. Keep only one.")
-        real[full_name] = WrittenKernel(full_name, _with_search(written, fields), node, rules)
+        real[full_name] = _read_kernel(full_name, written, fields, node, rules)
         if written.rehearsal:
             changed, node = _rehearsed(written, written.rehearsal, node)
             with _blaming_rehearsal(node):
-                rehearsed[full_name] = WrittenKernel(full_name, _with_search(changed, fields), node, rules)
+                rehearsed[full_name] = _read_kernel(full_name, changed, fields, node, rules)
     _refuse_beyond_limits(real.values())
     _refuse_beyond_limits((real | rehearsed).values())
     # Both are expanded, so that a laptop finds the mistakes that would stop a run on a GPU.
@@ -129,8 +130,11 @@ def _checked_name(name: str, source: Source) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _with_search(kernel: KernelFields, campaign: CampaignFields) -> KernelFields:
-    return kernel.model_copy(update={"search": kernel.search or campaign.search})
+def _read_kernel(
+    name: str, kernel: KernelFields, campaign: CampaignFields, node: Node, rules: Rules
+) -> WrittenKernel:
+    kind = CapturedKernel if kernel.captured else WrittenKernel
+    return kind(name, kernel.model_copy(update={"search": kernel.search or campaign.search}), node, rules)
 
 
 def _rehearsed(kernel: KernelWithRehearsal, rehearsal: KernelFields, node: Node) -> tuple[KernelFields, Node]:

@@ -158,6 +158,19 @@ KeyFields: TypeAlias = Annotated[
 ]
 
 
+class CapturedKey(_Fields):
+    dtype: str
+    key: dict[str, Scalar]
+    calls: Whole | None = None
+    recordings: Some[str]
+
+
+class CapturedFields(_Fields):
+    folder: str
+    script: str | None = None
+    keys: Some[CapturedKey]
+
+
 class KernelFields(_Fields):
     """Nothing is required here, since a `rehearsal` has the same fields. Null is the same as left out."""
 
@@ -179,6 +192,7 @@ class KernelFields(_Fields):
     timing: Timing | None = None
     search: Search | None = None
     deterministic: bool | None = None
+    captured: CapturedFields | None = None
 
 
 class KernelWithRehearsal(KernelFields):

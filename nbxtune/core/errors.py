@@ -26,6 +26,10 @@ class KeyNotCertified(NbxtuneError, LookupError):
     """The store has no winner to serve for a key."""
 
 
+class AllConfigsRefused(NbxtuneError):
+    """The backend can build none of an autotuned kernel's configs."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists a few."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -13,6 +13,7 @@ from nbxtune.core.keys import Config, Key, Shape, Value
 Fill: TypeAlias = Literal["normal", "uniform", "zeros", "ones", "empty", "randint"]
 Layout: TypeAlias = Literal["contiguous", "channels_last", "transposed"]
 Timing: TypeAlias = Literal["cold", "warm"]
+Against: TypeAlias = Literal["reference", "check", "application"]
 Search: TypeAlias = Literal["exhaustive", "guided"]
 
 
@@ -34,6 +35,8 @@ class CodeRef:
     name: str
     """May be dotted, as in `Class.method`."""
     source: Source
+    in_script: bool = False
+    """Its file is a program, of which only the definitions may be run."""
 
     def __str__(self) -> str:
         return f"{self.where.name if isinstance(self.where, Path) else self.where}:{self.name}"
@@ -121,9 +124,19 @@ class KernelPlan:
     default: Config | None = None
     key_readers: dict[str, str] = field(default_factory=dict)
     """The expression that reads a key's name from a launch's arguments, where `key` is a mapping."""
+    size_sources: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+    """The declared inputs that have a shape's name as a dimension, each with the axis."""
+    captured: Path | None = None
+    """The folder of recorded launches that stand in for `call` and `inputs`."""
+    store: Path | None = None
+    """Where the other autotuned kernels of the call find their winners."""
     timing: Timing = "cold"
     search: Search = "exhaustive"
     deterministic: bool = False
+
+    @property
+    def judged_by(self) -> Against:
+        return "check" if self.check else "reference" if self.reference else "application"
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ def _expect(value: Any, *kinds: type) -> Any:
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return lambda data: data
     if dataclasses.is_dataclass(kind):
         return _record_reader(kind)
     if origin is dict:

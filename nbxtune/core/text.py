@@ -8,7 +8,7 @@ from nbxtune.core.keys import digest
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSAFE_IN_PATH = re.compile(r"[^A-Za-z0-9_=-]+")
-_LONGEST_SLUG = 80
+LONGEST_SLUG = 80
 
 
 def one_line(text: str) -> str:
@@ -19,7 +19,7 @@ def one_line(text: str) -> str:
 
 def slug(text: str) -> str:
     """A readable file name. Different texts may share one."""
-    return _UNSAFE_IN_PATH.sub("-", text).strip("-")[:_LONGEST_SLUG] or digest(text)
+    return _UNSAFE_IN_PATH.sub("-", text).strip("-")[:LONGEST_SLUG] or digest(text)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

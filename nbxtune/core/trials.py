@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
+from nbxtune.core.forms import Coverage
 from nbxtune.core.keys import Config
 from nbxtune.core.plan import KernelPlan, Problem
 from nbxtune.core.verdicts import Exclusion
@@ -124,6 +125,7 @@ class Checked:
     """On the host's clock, so never less than the device's time."""
     launches: int = 1
     bitwise: bool = True
+    coverage: Coverage = field(default_factory=Coverage)
     swap_bytes: int | None = None
 
 

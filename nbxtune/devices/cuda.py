@@ -18,6 +18,9 @@ from nbxtune.launch import drivers
 # Giving memory back and asking for it again takes milliseconds, so a cache of this size is left alone.
 _IDLE_CACHE_BYTES = 2**30
 
+# torch's functions for one figure each flatten all the others, which takes a quarter of a millisecond.
+_memory = torch.cuda.memory_stats_as_nested_dict
+
 
 class Card:
     def __init__(self, index: int) -> None:
@@ -39,13 +42,15 @@ class Card:
 
     def available_bytes(self) -> int | None:
         free = host.available_bytes() if self.info.shares_host_memory else torch.cuda.mem_get_info()[0]
-        return None if free is None else free + torch.cuda.memory_reserved()
+        return None if free is None else free + _memory()["reserved_bytes"]["all"]["current"]
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
     def tidy(self) -> None:
-        if torch.cuda.memory_reserved() > max(_IDLE_CACHE_BYTES, 1.15 * torch.cuda.max_memory_allocated()):
+        memory = _memory()
+        needed_bytes = max(_IDLE_CACHE_BYTES, 1.15 * memory["allocated_bytes"]["all"]["peak"])
+        if memory["reserved_bytes"]["all"]["current"] > needed_bytes:
             torch.cuda.empty_cache()
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None) -> EventTimer:

@@ -47,7 +47,7 @@ class Specialisation:
     def id(self) -> str:
         return digest([self.kernel.cache_key, self.key])
 
-    @property
+    @functools.cached_property
     def launcher_id(self) -> str:
         """Empty where the launcher cannot be built ahead: a descriptor's depends on the compiled binary."""
         kinds = str(list(self.signature.values()))

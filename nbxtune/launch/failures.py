@@ -13,7 +13,7 @@ import triton
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure, UnsupportedLanguageConstruct
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-from nbxtune.core.verdicts import Cause, Exclusion, Verdict
+from nbxtune.core.verdicts import Cause, ExcludedError, Exclusion, Verdict
 from nbxtune.launch.interpreter import Unrehearsable
 
 _TRITON = os.path.dirname(triton.__file__) + os.sep
@@ -29,6 +29,8 @@ def classify(error: BaseException, refusals: tuple[type[BaseException], ...] = (
     if isinstance(error, Unrehearsable):
         return Exclusion(Verdict.UNTRIED, Cause.UNREHEARSABLE, str(error))
     for link in chain:
+        if isinstance(link, ExcludedError):
+            return link.exclusion
         if isinstance(link, refusals):
             return _refused(type(link).__name__, _message(link))
         if isinstance(link, OutOfResources):

@@ -12,6 +12,7 @@ import functools
 import importlib
 import inspect
 import linecache
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ import triton.language as tl
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITCallable
 
+from nbxtune.core.forms import Caller
 from nbxtune.core.keys import digest
 from nbxtune.launch import wrappers
 
@@ -40,6 +42,21 @@ def own_grid_fingerprint(kernel: Any) -> str:
         return ""
     configs = [live.all_kwargs() for live in tuner.configs]
     return fingerprint([configs, tuner.early_config_prune, tuner.perf_model, tuner.configs_top_k])
+
+
+@functools.cache
+def caller_of(code: types.CodeType) -> Caller:
+    """By its own text alone: what it refers to may be a running program's state."""
+    return Caller(code.co_qualname, digest(_own_syntax(code)))
+
+
+def _own_syntax(code: types.CodeType) -> Any:
+    if code.co_name == "<module>":
+        # A script is edited all the time, and nothing else in it shows where one launch's code ends.
+        return [code.co_name, os.path.basename(code.co_filename)]
+    if nodes := _nodes_of(code):
+        return [[_syntax(node.args), _syntax(node.body)] for node in nodes]
+    return [code.co_qualname, code.co_names, [repr(c) for c in code.co_consts if not inspect.iscode(c)]]
 
 
 class _Reader:
@@ -110,14 +127,9 @@ class _Reader:
             }
             return self.read([thing.__bases__, own])
         nodes = _nodes_of(thing.__code__)
-        if not nodes:
-            return [
-                thing.__code__.co_names,
-                self.read([c for c in thing.__code__.co_consts if not inspect.iscode(c)]),
-            ]
         referred = {name: self.read(value) for node in nodes for name, value in _references(node, thing)}
         defaults = self.read([thing.__defaults__, thing.__kwdefaults__])
-        return [[[_syntax(node.args), _syntax(node.body)] for node in nodes], referred, defaults]
+        return [_own_syntax(thing.__code__), referred, defaults]
 
 
 def _is_users(module_name: str | None) -> bool:

@@ -20,8 +20,9 @@ def bench_bytes(inputs: Iterable[tuple[int, torch.dtype]], output_elements: int)
     """What a bench holds for inputs of these element counts and dtypes."""
     # Each input is there live, untouched, and as the oracle's copy.
     held = sum(n * (2 * dtype.itemsize + (8 if is_widened(dtype) else dtype.itemsize)) for n, dtype in inputs)
-    # Each output is there in fp64, and as fp32 values and weights. Its errors are found a piece at a time.
-    return held + 16 * output_elements + 8 * min(output_elements, trees.PIECE_ELEMENTS) + 4 * MARGIN_BYTES
+    # Each output is there in fp64, as fp32 values and weights, and as the first right result.
+    # Its errors are found a piece at a time.
+    return held + 20 * output_elements + 8 * min(output_elements, trees.PIECE_ELEMENTS) + 4 * MARGIN_BYTES
 
 
 def blank_inputs(inputs: dict[str, Any], made_under: Allocations, poison: int) -> list[str]:
@@ -38,11 +39,12 @@ class Bench:
     def __init__(self, arena: Arena, oracle: Oracle, blank_poison: int | None) -> None:
         self.arena = arena
         self._oracle = oracle
+        self._written = {name: t for name, t in trees.tensors(arena.inputs).items() if name in oracle.written}
         self._blank_poisons = set() if blank_poison is None else {blank_poison}
         self._undo_allowed = arena.restorer(oracle.written, oracle.free)
         self._undo_seen = arena.restorer(oracle.written, ())
         self._seen_changed: set[str] = set()
-        self._first_outputs: list[torch.Tensor] | None = None
+        self._precedent: tuple[dict[str, Any], Judgement] | None = None
         self.repeats_agree = True
 
     @property
@@ -60,17 +62,13 @@ class Bench:
             self._seen_changed.update(changed)
             self._undo_seen = self.arena.restorer(self._oracle.written, self._seen_changed)
 
-    def check(
-        self, launch: Callable[[Allocations], Any], poison: Poison, *, compare_repeats: bool = False
-    ) -> Judgement:
+    def check(self, launch: Callable[[Allocations], Any], poison: Poison) -> Judgement:
         """`launch` runs the call under the given watch, and waits for the device."""
         self.arena.poison(poison)
         allocations = Allocations(None, poison.in_allocations, guard=True)
         result = launch(allocations)
         allocations.settle()
-        judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
-        if compare_repeats:
-            self._compare_with_first(result)
+        judgement = self._judge(result, poison)
         if self._oracle.free:
             self.note_changes()
         for target, source in self._undo_allowed:
@@ -90,10 +88,22 @@ class Bench:
             place = place or "far from any input"
         return Exclusion(Verdict.SCREEN, Cause.STRAY_WRITE, place) if place else None
 
-    def _compare_with_first(self, result: Any) -> None:
-        live = trees.tensors(self.arena.inputs)
-        outputs = [*trees.tensors(result, "result").values(), *(live[name] for name in self._oracle.written)]
-        if self._first_outputs is None:
-            self._first_outputs = [output.detach().clone() for output in outputs]
-        elif self.repeats_agree:
-            self.repeats_agree = all(map(trees.same_bits, outputs, self._first_outputs))
+    def _judge(self, result: Any, poison: Poison) -> Judgement:
+        """Most configs give the very same bits, which is quicker to see than a deviation."""
+        outputs = dict(trees.leaves(result, "result")) | self._written
+        if self._precedent:
+            first, judgement = self._precedent
+            if first.keys() == outputs.keys() and all(_is_same(first[n], outputs[n]) for n in first):
+                return judgement
+            self.repeats_agree = False
+        judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
+        if not self._precedent and not judgement.exclusion:
+            self._precedent = trees.map_tensors(lambda output: output.detach().clone(), outputs), judgement
+        return judgement
+
+
+def _is_same(first: Any, now: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
+        return (first.dtype, first.device) == (now.dtype, now.device) and trees.same_bits(first, now)
+    # Any other object may hide tensors.
+    return isinstance(first, int | float | str | None) and type(first) is type(now) and first == now

@@ -46,7 +46,14 @@ class _Piece:
 class Expectation:
     """The oracle's answer for one output, prepared for many comparisons with outputs like `model`."""
 
-    def __init__(self, reference: torch.Tensor, model: torch.Tensor, tolerance: float) -> None:
+    def __init__(
+        self,
+        reference: torch.Tensor,
+        model: torch.Tensor,
+        tolerance: float,
+        before: torch.Tensor | None = None,
+    ) -> None:
+        """`before` is what an input held. Elements that keep their value say nothing of the output's size."""
         self.tolerance = tolerance
         reference = reference.detach().to(model.device)
         if not model.dtype.is_floating_point:
@@ -54,6 +61,10 @@ class Expectation:
             return
         limits = torch.finfo(model.dtype)
         typical, largest = _magnitudes(reference)
+        if before is not None:
+            typical = (
+                _magnitudes(torch.where(reference == before.to(reference.dtype), 0, reference))[0] or typical
+            )
         # Rounding stops shrinking below the smallest normal number, and no output is beyond the largest.
         typical = min(max(typical, limits.smallest_normal), limits.max)
         in_range = _FP32_RANGE[0] < typical and largest < _FP32_RANGE[1]

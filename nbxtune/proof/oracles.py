@@ -44,19 +44,29 @@ class ReferenceOracle:
         reference: Callable[[dict[str, Any]], Any],
         blank: list[str],
         tolerance_of: Callable[[torch.dtype], float | None],
+        *,
+        widened: bool,
     ) -> None:
         self._tolerance_of = tolerance_of
         self._live = trees.tensors(arena.inputs)
-        wide = arena.copied(widened=True)
+        wide = arena.copied(widened=widened)
         # Taken first, so that the reference cannot hide a tensor by changing a container.
         given, originals = trees.tensors(wide), trees.tensors(arena.originals)
         self._answers = _values(reference(wide))
         self.written = [name for name, after in given.items() if not trees.same_bits(after, originals[name])]
         self.free = [name for name in blank if name not in self.written]
         self._answers |= {name: given[name] for name in self.written}
+        self._before = {name: originals[name] for name in self.written}
         self._shapes = {name: _shape(answer) for name, answer in self._answers.items()}
         self._expectations: dict[tuple[str, torch.dtype], Expectation] = {}
         self.has_effect = bool(self._answers) or any(not tensor.numel() for tensor in given.values())
+
+    def writes_numbers(self) -> bool:
+        """Whether the reference leaves a finite value in an input, where there was another before."""
+        return any(
+            bool(((after := self._answers[name].double()).isfinite() & (after != before.double())).any())
+            for name, before in self._before.items()
+        )
 
     def judge(self, result: Any, poisons: set[int]) -> Judgement:
         outputs = _values(result) | {name: self._live[name] for name in self.written}
@@ -90,7 +100,8 @@ class ReferenceOracle:
             if output.dtype.is_floating_point:
                 given = self._tolerance_of(output.dtype)
                 tolerance = default_tolerance(output.dtype) if given is None else given
-            self._expectations[name, output.dtype] = Expectation(self._answers[name], output, tolerance)
+            answer, before = self._answers[name], self._before.get(name)
+            self._expectations[name, output.dtype] = Expectation(answer, output, tolerance, before)
         return self._expectations[name, output.dtype]
 
 

@@ -65,12 +65,16 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, under which a NaN equals itself."""
+    if tensor.dtype == torch.int64:
+        return tensor
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.detach().view(_INTEGER_OF_SIZE[real.element_size()])
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether `one` is `other` converted to its dtype."""
+    if one.dtype == other.dtype and one.numel() <= PIECE_ELEMENTS:
+        return torch.equal(bits(one), bits(other))
     return one.shape == other.shape and all(
         torch.equal(bits(one[piece]), bits(other[piece].to(one.dtype))) for piece in pieces(one.shape)
     )

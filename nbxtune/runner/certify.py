@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbxtune.campaign.load import load_campaigns, load_key
@@ -104,7 +104,7 @@ def _jobs(
         elif planned := load_key(
             file, entry.key.kernel, entry.key, entry.proof.shapes[0], rehearsal=run.device.is_rehearsal
         ):
-            plan, key_plan = planned
+            plan, key_plan = replace(planned[0], store=ledger.store.root), planned[1]
             if (plan.name, file) not in facts:
                 facts[plan.name, file] = run.describe(plan)
                 ledger.review(plan, facts[plan.name, file])

@@ -92,7 +92,7 @@ class Contest:
                 return self.finish(Outcome.FAILED, str(error))
         stored = self._stored
         stands = stored and stored.is_served and stored.timing.mode == plan.timing and not self.kernel.fresh
-        is_proven = stands and stored and stored.where == entries.limits_of(plan)
+        is_proven = stands and stored and entries.proves(stored, plan, work.key_plan)
         if stored and is_proven and self._covers_this_grid(stored.search):
             return self._keep(stored)
         with self._allowance():
@@ -223,7 +223,7 @@ class Contest:
             device.name,
             device.triton,
             winner.config,
-            "certified",
+            winner.proof.status,
             winner.final_us or 0.0,
             timing,
             winner.proof,

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nbxtune.core.events import CandidateResult
-from nbxtune.core.plan import KernelPlan
+from nbxtune.core.plan import KernelPlan, KeyPlan
 from nbxtune.core.text import count
 from nbxtune.core.verdicts import Cause, Verdict
 from nbxtune.runner.entrants import Entrant
 from nbxtune.runner.key_work import KeyWork
 from nbxtune.runner.lineup import Lineup
-from nbxtune.store.entry import Measurement
+from nbxtune.store.entry import Entry, Measurement
 
 
 def measurement(work: KeyWork, lineup: Lineup, winner: Entrant, runner_up: Entrant | None) -> Measurement:
@@ -34,6 +34,17 @@ def measurement(work: KeyWork, lineup: Lineup, winner: Entrant, runner_up: Entra
 
 def limits_of(plan: KernelPlan) -> tuple[str, ...]:
     return tuple(condition.expression.text for condition in plan.shape_conditions)
+
+
+def proves(entry: Entry, plan: KernelPlan, key_plan: KeyPlan) -> bool:
+    """Whether its proof has all that the campaign now asks of one."""
+    proof = entry.proof
+    shapes = (*proof.shapes, *proof.skipped_for_memory)
+    return (
+        entry.where == limits_of(plan)
+        and all(problem.shape in shapes for problem in (key_plan.timed, *key_plan.also_proven))
+        and (plan.key_readers.items() <= proof.covers.readers.items() or proof.covers.needs_config)
+    )
 
 
 def why_none_won(candidates: Sequence[CandidateResult]) -> str:

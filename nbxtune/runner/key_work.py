@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nbxtune.core.events import CandidateResult, KeyFinished, KeyResult
+from nbxtune.core.forms import Coverage
 from nbxtune.core.keys import describe
 from nbxtune.core.plan import KernelPlan, KeyPlan, Problem
 from nbxtune.core.trials import Checked, Rival, Subject
@@ -209,13 +210,14 @@ class KeyWork:
             passed, key=lambda checked: (checked.deviation / (checked.tolerance or 1), checked.tolerance)
         )
         entrant.proof = Proof(
-            "check" if self.plan.check else "reference",
+            self.plan.judged_by,
             min(float(f"{worst.deviation:.3g}"), worst.tolerance),
             worst.tolerance,
             tuple(proven),
             tuple(skipped),
             sum(checked.launches for checked in passed),
             all(checked.bitwise for checked in passed),
+            Coverage.of_key([checked.coverage for checked in passed], dict(self.key.parts)),
         )
 
     def _prove_size(self, entrant: Entrant, subject: Subject, *, is_timed: bool) -> Checked:

@@ -122,4 +122,4 @@ class Ledger:
 
 def _terms(entry: Entry) -> tuple[object, ...]:
     """Two entries' times and proofs can be compared only if these are equal."""
-    return entry.fingerprint, entry.timing.mode, entry.where, entry.proof.shapes[0]
+    return entry.fingerprint, entry.timing.mode, entry.where, entry.proof.shapes, entry.proof.covers.readers

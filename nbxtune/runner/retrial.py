@@ -79,7 +79,7 @@ class Retrial:
         now = replace(
             self._entry,
             triton=self._run.device.triton,
-            status="certified",
+            status=winner.proof.status,
             reason="",
             time_us=winner.final_us or 0.0,
             timing=entries.measurement(work, lineup, winner, runner_up),

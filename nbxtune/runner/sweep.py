@@ -58,6 +58,7 @@ def sweep(
     store = None if recording or options.config else Store(options.store or settings.directory())
     if store:
         store.require_writable()
+        work = [(replace(plan, store=store.root), keys) for plan, keys in work]
     return _Sweep(Run("sweep", options, nursery, listener), options, store, work).run(recording)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 from nbxtune.core import tuning
 from nbxtune.core.dtypes import dtype_name
 from nbxtune.core.errors import KeyNotCertified
-from nbxtune.core.keys import Config
 from nbxtune.core.verdicts import Tag
 from nbxtune.devices import discovery
+from nbxtune.serving.notices import explained
 from nbxtune.store import settings
+from nbxtune.store.entry import Entry
 from nbxtune.store.index import KernelIndex
 from nbxtune.store.store import Store
 
@@ -33,7 +34,7 @@ class _Shelf:
         self._stamp = self._read_stamp()
         self._checked_at = time.monotonic()
         self.index = KernelIndex(self._store, *self._place)
-        self.answers: dict[Hashable, Config | None] = {}
+        self.answers: dict[Hashable, Entry | None] = {}
 
     def is_outdated(self, *, look_now: bool) -> bool:
         now = time.monotonic()
@@ -50,12 +51,14 @@ class _Shelf:
 
 
 _shelves: dict[tuple[Path, str, str], _Shelf] = {}
+last_answers: dict[str, Entry | None] = {}
+"""By kernel, so that `serve` can tell a launch whose host code has fetched its own winner."""
 
 
 def lookup(
     kernel: str, /, *, dtype: object = None, device: object = None, default: Any = _NO_DEFAULT, **shape: Any
 ) -> Any:
-    """The certified config of `campaign/kernel` at these sizes, as a dict.
+    """The stored winner of `campaign/kernel` at these sizes, as a dict.
 
     A miss raises `KeyNotCertified`, unless `default` is given. `device` is a card's name, its index or a
     torch device; without it, the current one is meant.
@@ -64,22 +67,24 @@ def lookup(
     if has_default and tuning.in_worker:
         return default
     place = (settings.directory(), discovery.device_name(device), kernel)
-    shelf = _shelves.get(place)
-    # A caller with no default is about to fail on a miss, so it is worth a look at the disk.
     question = (dtype, *shape.items())
-    if shelf is None or shelf.is_outdated(look_now=not has_default and not shelf.answers.get(question)):
-        shelf = _shelves[place] = _Shelf(*place)
-    if question not in shelf.answers:
+    shelf = _shelves.get(place)
+    entry = shelf.answers.get(question) if shelf else None
+    # A caller with no default is about to fail on a miss, so it is worth a look at the disk.
+    if shelf is None or shelf.is_outdated(look_now=not (has_default or entry)):
+        shelf, entry = _Shelf(*place), None
+        _shelves[place] = shelf
+    if entry is None and question not in shelf.answers:
         if len(shelf.answers) >= _REMEMBERED_ANSWERS:
             shelf.answers.clear()
-        entry = shelf.index.find(_spell(dtype), _plain(shape))
-        shelf.answers[question] = entry.config if entry else None
-    if (config := shelf.answers.get(question)) is not None:
-        return dict(config)
+        entry = shelf.answers[question] = shelf.index.find(_spell(dtype), _plain(shape))
+    last_answers[kernel] = entry
+    if entry:
+        return entry.config.copy()
     if has_default:
         return default
-    message = f"{Tag.MISS.label} {shelf.index.explain_miss(_spell(dtype), _plain(shape))}"
-    raise KeyNotCertified(f"{message} {_explanation(kernel, dtype, shape, place[1])}".rstrip())
+    miss = f"{Tag.MISS.label} {shelf.index.explain_miss(_spell(dtype), _plain(shape))}"
+    raise KeyNotCertified(explained(miss, kernel, {"dtype": _spell(dtype), **shape}, place[1]))
 
 
 def _spell(dtype: object) -> str | None:
@@ -92,13 +97,3 @@ def _plain(shape: dict[str, Any]) -> dict[str, object]:
         name: operator.index(value) if hasattr(value, "__index__") and not isinstance(value, int) else value
         for name, value in shape.items()
     }
-
-
-def _explanation(kernel: str, dtype: object, shape: dict[str, Any], device: str) -> str:
-    if (explainer := settings.miss_explainer()) is None:
-        return ""
-    try:
-        return str(explainer(kernel, {"dtype": _spell(dtype), **shape}, discovery.memory_gb(device)) or "")
-    except Exception as error:
-        # The miss is what the caller has to hear of.
-        return f"(The miss explainer failed: {error!r}.)"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from nbxtune.core.events import KeyResult, Outcome
+from nbxtune.core.expressions import Expression, ExpressionError
+from nbxtune.core.forms import Coverage
 from nbxtune.core.keys import Config, Key, Shape, digest
+from nbxtune.core.plan import Against
 from nbxtune.core.records import from_data, to_data
 
 FORMAT = 1
@@ -17,7 +20,7 @@ _MARK_LENGTH = 8
 
 @dataclass(frozen=True)
 class Proof:
-    against: Literal["reference", "check"]
+    against: Against
     deviation: float
     tolerance: float
     shapes: tuple[Shape, ...]
@@ -26,6 +29,12 @@ class Proof:
     launches: int = 0
     bitwise: bool = False
     """Whether repeated launches agreed bit for bit."""
+    covers: Coverage = field(default_factory=Coverage)
+
+    @property
+    def status(self) -> Literal["certified", "agreed"]:
+        """What an entry with this proof is, until it goes stale or is revoked."""
+        return "agreed" if self.against == "application" else "certified"
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class Entry:
     device: str
     triton: str
     config: Config
-    status: Literal["certified", "stale", "revoked"]
+    status: Literal["certified", "agreed", "stale", "revoked"]
     time_us: float
     timing: Measurement
     proof: Proof
@@ -84,7 +93,18 @@ class Entry:
 
     @property
     def is_served(self) -> bool:
-        return self.status == "certified"
+        return self.status == self.proof.status
+
+    def broken_limit(self, shape: Mapping[str, object]) -> str | None:
+        """The first expression of `where` that these sizes do not meet."""
+        values = {"dtype": self.key.dtype, **self.proof.shapes[0], **shape}
+        for text in self.where:
+            try:
+                if not Expression.parse(text).evaluate(values):
+                    return text
+            except ExpressionError:
+                return text
+        return None
 
     def as_result(self, outcome: Outcome, reason: str = "") -> KeyResult:
         timing = self.timing

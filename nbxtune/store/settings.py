@@ -15,11 +15,15 @@ MissExplainer: TypeAlias = Callable[[str, dict[str, Any], float | None], str]
 
 _store: Path | Callable[[], PathLike | None] | None = None
 _explainer: MissExplainer | None = None
+_fallback: Path | None = None
+changes = 0
+"""Counts the calls of `set_store`, so that what was read from a store can be dropped."""
 
 
 def set_store(path: PathLike | Callable[[], PathLike | None] | None) -> None:
     """Chooses the store: a path, a callable that is asked at each use, or None for the usual one."""
-    global _store
+    global _store, changes
+    changes += 1
     if path is None or callable(path):
         _store = path
     elif isinstance(path, str | os.PathLike):
@@ -28,17 +32,22 @@ def set_store(path: PathLike | Callable[[], PathLike | None] | None) -> None:
         raise TypeError(f"set_store takes a path, a callable or None, not {type(path).__name__}")
 
 
+def fall_back_on(path: Path) -> None:
+    global _fallback
+    _fallback = path
+
+
 def directory() -> Path:
     """The store in force."""
     if named := os.environ.get("NBXTUNE_STORE"):
         return absolute(named)
     if root := os.environ.get("NEUROBRIX_AUTOTUNE_CERTIFIED_DIR"):
-        return absolute(root) / "nbxtune"
+        return _under(absolute(root), "nbxtune")
     if chosen := _store() if callable(_store) else _store:
         return absolute(chosen)
-    if in_project := _project_store(os.getcwd()):
+    if in_project := _fallback or _project_store(os.getcwd()):
         return in_project
-    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nbxtune" / "store"
+    return _under(absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "nbxtune/store")
 
 
 def set_miss_explainer(explainer: MissExplainer | None) -> None:
@@ -54,7 +63,16 @@ def miss_explainer() -> MissExplainer | None:
 
 
 def absolute(path: PathLike) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    text = os.fspath(path)
+    return _under(
+        os.environ.get("HOME", "") if text[:1] == "~" else "" if text[:1] == "/" else os.getcwd(), text
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _under(folder: PathLike, path: str) -> Path:
+    """Remembered, since making a path takes longer than all the rest of a lookup."""
+    return Path(os.path.abspath(os.path.join(folder, os.path.expanduser(path))))
 
 
 @functools.cache

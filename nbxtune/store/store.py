@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,9 +11,11 @@ from pathlib import Path
 
 from nbxtune.core.errors import StoreError
 from nbxtune.core.keys import Key
-from nbxtune.core.text import slug
+from nbxtune.core.text import LONGEST_SLUG, slug
 from nbxtune.store.entry import Entry, NewerFormatError
 from nbxtune.store.files import locked, write_atomically
+
+_SIZE = re.compile(r"(\w+)=(\d+)(?:-(\d+))?_")
 
 
 @dataclass
@@ -42,7 +45,7 @@ class Store:
 
     def read(self, device: str, triton: str, key: Key) -> Entry | None:
         """Raises StoreError for a file that is there and cannot be read."""
-        return _read(self.path(device, triton, key))
+        return read_entry(self.path(device, triton, key))
 
     def list(self, under: Path | None = None) -> Listing:
         listing = Listing()
@@ -50,7 +53,7 @@ class Store:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for name in sorted(filter(_is_entry_name, names)):
                 try:
-                    if entry := _read(os.path.join(folder, name)):
+                    if entry := read_entry(os.path.join(folder, name)):
                         listing.entries.append(entry)
                 except StoreError as error:
                     listing.unreadable.append(str(error))
@@ -70,7 +73,7 @@ class Store:
         path = self.path(device, triton, key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path.parent):
-            before = _read(path)
+            before = read_entry(path)
             after = change(before)
             if after is None or after == before:
                 return
@@ -103,11 +106,11 @@ class Store:
         """Comes before the newcomer's write, so that a crash never leaves two entries serving one size."""
         # A file's name fixes its key, so each is read once.
         keys = self._keys.setdefault(path.parent, {})
-        for name in filter(_is_entry_name, os.listdir(path.parent)):
+        for name in entry_files(path.parent):
             if name == path.name or (name in keys and not keys[name].overlaps(newcomer.key)):
                 continue
             try:
-                other = _read(path.parent / name)
+                other = read_entry(path.parent / name)
             except StoreError:
                 continue
             if other is None:
@@ -118,11 +121,30 @@ class Store:
                 write_atomically(path.parent / name, retired.dumps())
 
 
+def entry_files(folder: Path) -> list[str]:
+    try:
+        return sorted(filter(_is_entry_name, os.listdir(folder)))
+    except OSError:
+        return []
+
+
+def sizes_in(file_name: str) -> dict[str, tuple[int, int]]:
+    """Those of a key's sizes that its file's name shows for sure, so that most files need not be opened."""
+    text = file_name.partition("_")[2].rpartition("_")[0]
+    # A name that was cut short may end in half a number.
+    text, at, sizes = text if len(text) >= LONGEST_SLUG else f"{text}_", 0, {}
+    while found := _SIZE.match(text, at):
+        low, high, at = int(found[2]), int(found[3] or found[2]), found.end()
+        # The float 1.0 is spelt as the range from 1 to 0 would be.
+        sizes[found[1]] = (low, max(low, high))
+    return sizes
+
+
 def _is_entry_name(name: str) -> bool:
     return name.endswith(".json") and not name.startswith(".")
 
 
-def _read(path: str | Path) -> Entry | None:
+def read_entry(path: str | Path) -> Entry | None:
     try:
         with open(path, "rb") as file:
             return Entry.loads(file.read())

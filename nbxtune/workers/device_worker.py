@@ -22,7 +22,9 @@ from nbxtune.launch.failures import classify
 from nbxtune.launch.interpreter import Unrehearsable
 from nbxtune.rules import slowness, swap
 from nbxtune.workers.board import Board, Stage
+from nbxtune.workers.captured_code import CapturedCode
 from nbxtune.workers.dry_runs import DryRuns
+from nbxtune.workers.host_code import HostCode
 from nbxtune.workers.kernel_code import KernelCode
 from nbxtune.workers.live_runs import LiveRuns
 from nbxtune.workers.messages import Done, Failed
@@ -74,9 +76,9 @@ class _Desk:
 
     def trace(self, subject: Subject, trials: Sequence[Trial]) -> Iterator[Traced]:
         dry_runs = self._dry_runs(subject)
-        for trial in trials:
+        for batch in dry_runs.batches(trials):
             self._board.post(Stage.LAUNCH, subject.plan.rules.launch_timeout_s)
-            yield dry_runs.trace(trial)
+            yield from dry_runs.trace(batch)
         self._device.synchronize()
 
     def preload(self, binaries: Sequence[str]) -> Iterator[None]:
@@ -116,11 +118,9 @@ class _Desk:
 
     def failure(self, error: BaseException) -> Failed:
         note = self._board.read()
-        if isinstance(error, ExcludedError):
-            exclusion = error.exclusion
-        else:
+        if not isinstance(error, ExcludedError):
             traceback.print_exc()
-            exclusion = classify(error, self._code.refusals if self._code else ())
+        exclusion = classify(error, self._code.refusals if self._code else ())
         spent = exclusion.reason in (Cause.OUT_OF_MEMORY, Cause.STRAY_WRITE)
         self._board.post(
             Stage.LAUNCH, self._code.plan.rules.launch_timeout_s if self._code else _LEAST_SETUP_S
@@ -145,7 +145,8 @@ class _Desk:
     def _set_up(self, plan: KernelPlan) -> KernelCode:
         self._board.post(Stage.SETUP, max(_LEAST_SETUP_S, _SETUP_TIMEOUTS * plan.rules.launch_timeout_s))
         if plan.name not in self._codes or self._codes[plan.name].plan.campaign_file != plan.campaign_file:
-            self._codes[plan.name] = KernelCode(plan)
+            kind = CapturedCode if plan.captured else HostCode
+            self._codes[plan.name] = kind(plan, self._device.info)
         self._code = self._codes[plan.name]
         return self._code
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbxtune.core.errors import CampaignError
@@ -13,7 +14,9 @@ from nbxtune.core.verdicts import ExcludedError
 from nbxtune.devices.interface import Device
 from nbxtune.launch.binaries import Specialisation
 from nbxtune.launch.failures import classify
-from nbxtune.launch.steering import Steering
+from nbxtune.launch.forms import final_arguments
+from nbxtune.launch.tracing import Tracing, default_options
+from nbxtune.launch.wrappers import own_live_configs
 from nbxtune.proof import trees
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.bench import bench_bytes
@@ -43,36 +46,64 @@ class DryRuns:
 
     def survey(self) -> Survey:
         code, plan = self._code, self._code.plan
-        with self._steered(Rival.LEFT_ALONE, tuple(plan.parameter_sources)) as steering:
+        launches: list[tuple[Any, Any, dict[str, Any]]] = []
+        with self._tracing([]) as tracing:
+            tracing.launches = launches
             try:
                 self._run(Rival.LEFT_ALONE)
             except CampaignError:
                 raise
             except Exception:
-                if not plan.parameter_sources and steering.own_configs is None:
+                if not plan.parameter_sources and not launches:
                     raise
-        own = [self._storable(config) for config in steering.own_configs or ()]
-        if not plan.parameter_sources:
-            return Survey(own[0] if own else None, tuple(own))
-        seen = steering.seen
-        is_one_config = seen and all(values == seen[0] for values in seen) and _is_storable(seen[0])
+        alone = code.values_for_launch(Rival.LEFT_ALONE, self._inputs)
+        try:
+            own = [self._storable(c.all_kwargs()) for each in launches[:1] for c in own_live_configs(*each)]
+            if not plan.parameter_sources:
+                # A captured kernel with no config list is proven as the program launches it.
+                return Survey(
+                    alone or (own[0] if own else None), tuple(own or ([{}] if plan.captured else []))
+                )
+            seen = [default_options(each[0]) | final_arguments(*each, alone) for each in launches]
+        except CampaignError:
+            raise
+        except Exception:
+            if not plan.parameter_sources:
+                raise
+            return Survey()
+        seen = [{name: each[name] for name in plan.parameter_sources if name in each} for each in seen]
+        is_one_config = seen and all(map(_is_storable, seen)) and all(values == seen[0] for values in seen)
         return Survey(seen[0] if is_one_config and not code.takes_config else None, tuple(own))
 
-    def trace(self, trial: Trial) -> Traced:
-        needed_bytes, stumble = 0, None
-        with self._steered(trial) as steering:
+    def batches(self, trials: Sequence[Trial]) -> Iterator[list[Trial]]:
+        """Trials for which the host code does the same, and so has to run only once."""
+        if self._code.takes_config:
+            return ([trial] for trial in trials)
+        return (list(batch) for _, batch in itertools.groupby(trials, lambda trial: trial is Rival.BASELINE))
+
+    def trace(self, batch: Sequence[Trial]) -> list[Traced]:
+        needed_bytes, error = 0, None
+        with self._tracing(batch) as tracing:
             try:
-                needed_bytes = self._run(trial)
+                needed_bytes = self._run(batch[0])
             except ExcludedError as too_big:
-                return Traced(exclusion=too_big.exclusion)
+                return [Traced(exclusion=too_big.exclusion)] * len(batch)
             except CampaignError:
                 raise
-            except Exception as error:
-                stumble = classify(error, self._code.refusals)
-        return Traced(tuple(map(self._binary, steering.needed)), needed_bytes, stumble=stumble)
+            except Exception as raised:
+                error = raised
+        return [
+            Traced(
+                tuple(map(self._binary, needs.binaries.values())),
+                needed_bytes,
+                stumble=classify(cause, self._code.refusals) if (cause := needs.error or error) else None,
+            )
+            for needs in tracing.needs
+        ]
 
-    def _steered(self, trial: Trial, watched: Sequence[str] = ()) -> Steering:
-        return Steering(self._code.function, self._code.values_for_launch(trial), dry=True, watched=watched)
+    def _tracing(self, trials: Sequence[Trial]) -> Tracing:
+        code = self._code
+        return Tracing(code.function, [code.values_for_launch(t, self._inputs) for t in trials], code.others)
 
     def _run(self, trial: Trial) -> int:
         held = bench_bytes(self._sizes, 0)
@@ -87,7 +118,8 @@ class DryRuns:
         return self._own_bytes + needed_bytes
 
     def _binary(self, needed: Specialisation) -> Binary:
-        is_new = self._sent.setdefault(needed.id, needed) is needed
+        is_new = needed.id not in self._sent
+        self._sent[needed.id] = needed
         return Binary(needed.id, needed.recipe() if is_new else None, needed.launcher_id)
 
     def _storable(self, config: dict[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import importlib
 import importlib.util
@@ -15,14 +16,20 @@ from typing import Any
 from nbxtune.core.errors import did_you_mean
 from nbxtune.core.keys import digest
 from nbxtune.core.plan import CodeRef
+from nbxtune.workers import definitions
 
 _user_folders: set[str] = set()
 
 
 def load(ref: CodeRef, campaign_file: Path) -> Any:
     """Raises CampaignError for a module or name that is missing, or that cannot be imported."""
+    sys.path += [folder for folder in (str(campaign_file.parent), os.getcwd()) if folder not in sys.path]
     try:
-        thing: Any = _file(ref.where) if isinstance(ref.where, Path) else _module(ref.where, campaign_file)
+        thing: Any
+        if not isinstance(ref.where, Path):
+            thing = importlib.import_module(ref.where)
+        else:
+            thing = _definition(ref.where, ref.name.partition(".")[0]) if ref.in_script else _file(ref.where)
     except (Exception, SystemExit) as error:
         ref.source.fail(f"cannot import {ref.where}: {_describe(error)}. {_way_out(ref, error)}")
     for part in ref.name.split("."):
@@ -35,20 +42,11 @@ def load(ref: CodeRef, campaign_file: Path) -> Any:
     return thing
 
 
-def _module(name: str, campaign_file: Path) -> ModuleType:
-    sys.path += [folder for folder in (str(campaign_file.parent), os.getcwd()) if folder not in sys.path]
-    return importlib.import_module(name)
-
-
 @functools.cache
 def _file(path: Path) -> ModuleType:
     """Under the name that its neighbours import it by, so that they all share one copy of its kernels."""
     path = path.resolve()
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
-    for folder in dict.fromkeys((root, path.parent)):
-        _put_first(folder)
+    parts = _make_importable(path)
     name = ".".join(parts)
     if all(part.isidentifier() for part in parts) and _origin(name) == path:
         return importlib.import_module(name)
@@ -59,6 +57,28 @@ def _file(path: Path) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@functools.cache
+def _definition(script: Path, name: str) -> ModuleType:
+    """A module with what one name needs of a script, since importing it would run the program."""
+    module = ModuleType(f"campaign_code_{digest([str(script), name])}")
+    module.__file__ = str(script)
+    module.__package__ = ".".join(_make_importable(script)[:-1])
+    sys.modules[module.__name__] = module
+    needed = definitions.needed_for(name, ast.parse(script.read_bytes(), script))
+    exec(compile(needed, script, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _make_importable(path: Path) -> list[str]:
+    """Returns the parts of its dotted name."""
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    for folder in dict.fromkeys((root, path.parent)):
+        _put_first(folder)
+    return parts
 
 
 def _origin(name: str) -> Path | None:

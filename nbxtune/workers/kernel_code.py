@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
 
 from nbxtune.core.dtypes import dtype_name
 from nbxtune.core.errors import did_you_mean
-from nbxtune.core.keys import Config, digest
+from nbxtune.core.forms import Caller
+from nbxtune.core.keys import Config
 from nbxtune.core.plan import CodeRef, KernelPlan, Problem
-from nbxtune.core.trials import KernelFacts, Rival, Trial
-from nbxtune.launch import steering, wrappers
-from nbxtune.launch.fingerprint import fingerprint, own_grid_fingerprint
-from nbxtune.proof.inputs import make_declared, torch_dtype
+from nbxtune.core.trials import DeviceInfo, KernelFacts, Trial
+from nbxtune.launch import intercept, wrappers
+from nbxtune.launch.fingerprint import caller_of, fingerprint, own_grid_fingerprint
 from nbxtune.workers import imports
+from nbxtune.workers.stored_winners import Miss, StoredWinners
 
 
 class HostFunction:
@@ -55,46 +58,52 @@ class HostFunction:
         return self.function(*args, **kwargs)
 
 
-class KernelCode:
-    def __init__(self, plan: KernelPlan) -> None:
+class KernelCode(abc.ABC):
+    takes_config = False
+
+    def __init__(self, plan: KernelPlan, device: DeviceInfo) -> None:
         self.plan = plan
-        self._kernel = imports.load(plan.kernel, plan.campaign_file) if plan.kernel else None
-        self.call = HostFunction(plan.call, plan)
-        self.reference, self.check, self.baseline, self._make_inputs = (
-            HostFunction(ref, plan) if ref else None
-            for ref in (plan.reference, plan.check, plan.baseline, plan.make_inputs)
+        self.kernel: Any = imports.load(plan.kernel, plan.campaign_file) if plan.kernel else None
+        if plan.kernel and not wrappers.is_kernel(self.kernel):
+            plan.kernel.source.fail(
+                f"{plan.kernel} is not a @triton.jit function. "
+                "Name the kernel here, and its host function as `call`."
+            )
+        self.function = wrappers.python_function(self.kernel)
+        self.reference, self.check, self.baseline = (
+            HostFunction(ref, plan) if ref else None for ref in (plan.reference, plan.check, plan.baseline)
         )
         self.refusals = refusal_classes(plan)
-        self.takes_config = "config" in self.call.named
-        self.function = wrappers.python_function(self._kernel)
-        self._validate()
-        steering.install()
+        self._winners = plan.store and StoredWinners(plan.store, device.name, device.triton)
+        intercept.install()
 
-    def facts(self) -> KernelFacts:
-        oracle = self.reference or self.check
-        made_by = fingerprint(self._make_inputs.function) if self._make_inputs else ""
-        parts = {
-            "kernel": fingerprint(self._kernel),
-            "call": fingerprint(self.call.function),
-            "inputs": digest([self.plan.inputs_digest, made_by]),
-            "oracle": fingerprint(oracle and oracle.function),
-        }
-        runs_alone = not self.takes_config or self.call.named["config"].default is not inspect.Parameter.empty
-        return KernelFacts(parts, runs_alone, own_grid_fingerprint(self._kernel))
+    @abc.abstractmethod
+    def facts(self) -> KernelFacts: ...
 
-    def inputs(self, problem: Problem, device: torch.device) -> dict[str, Any]:
-        if self._make_inputs is None:
-            return make_declared(problem.inputs or {}, device)
-        offered = {**problem.shape, "dtype": torch_dtype(problem.dtype), "device": device}
-        make = self._make_inputs
-        made = make.call(
-            **{name: v for name, v in offered.items() if make.takes_any_name or name in make.named}
-        )
-        if not isinstance(made, dict):
-            make.ref.source.fail(
-                f"{make.ref} returns a {type(made).__name__}. Return a dict of inputs by name."
-            )
-        return made
+    @abc.abstractmethod
+    def inputs(self, problem: Problem, device: torch.device) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def values_for_launch(self, trial: Trial, inputs: dict[str, Any]) -> Config: ...
+
+    @abc.abstractmethod
+    def host_call(self, trial: Trial, inputs: dict[str, Any]) -> Callable[[], Any]: ...
+
+    @abc.abstractmethod
+    def run_reference(self, inputs: dict[str, Any]) -> Any: ...
+
+    def run_check(self, inputs: dict[str, Any], result: Any) -> Any:
+        assert self.check is not None
+        return self.check.call(inputs, result)
+
+    def caller(self, code: CodeType, inputs: dict[str, Any]) -> Caller:
+        return caller_of(code)
+
+    def others(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> Config:
+        if not self._winners or wrappers.autotuner(kernel) is None:
+            return {}
+        found = self._winners.find(kernel, code, args, kwargs)
+        return {} if isinstance(found, Miss) else found.config
 
     def tolerance(self, key_dtype: str, output_dtype: torch.dtype | None = None) -> float | None:
         given = self.plan.tolerance
@@ -102,35 +111,21 @@ class KernelCode:
             (given[name] for name in (key_dtype, "*", dtype_name(output_dtype)) if name in given), None
         )
 
-    def values_for_launch(self, trial: Trial) -> Config:
-        return {} if isinstance(trial, Rival) or self.takes_config else trial
+    def _facts(self, call: str, inputs: str, *, runs_alone: bool) -> KernelFacts:
+        oracle = self.reference or self.check
+        parts = {
+            "kernel": fingerprint(self.kernel),
+            "call": call,
+            "inputs": inputs,
+            "oracle": fingerprint(oracle and oracle.function),
+        }
+        return KernelFacts(parts, runs_alone, own_grid_fingerprint(self.kernel))
 
-    def host_call(self, trial: Trial, inputs: dict[str, Any]) -> Callable[[], Any]:
-        if trial is Rival.BASELINE and (baseline := self.baseline):
-            return lambda: baseline(inputs)
-        if self.takes_config and not isinstance(trial, Rival):
-            # A copy each time, since host code may take values out of it.
-            return lambda: self.call(inputs, config=dict(trial))
-        return lambda: self.call(inputs)
-
-    def _validate(self) -> None:
-        plan = self.plan
-        if plan.kernel is None:
-            if not self.takes_config:
-                plan.source.fail(
-                    f"{plan.name} names no `kernel`, and {plan.call} has no `config` parameter. "
-                    "Add one of them."
-                )
-            return
-        if not wrappers.is_kernel(self._kernel):
-            plan.kernel.source.fail(
-                f"{plan.kernel} is not a @triton.jit function. "
-                "Name the kernel here, and its host function as `call`."
-            )
-        known = wrappers.tunable_names(self._kernel)
-        for name, source in () if self.takes_config else plan.parameter_sources.items():
+    def _require_tunable_names(self) -> None:
+        known = wrappers.tunable_names(self.kernel)
+        for name, source in self.plan.parameter_sources.items():
             if name not in known:
-                source.fail(f"{plan.kernel} has no parameter {name!r}. {did_you_mean(name, known)}")
+                source.fail(f"{self.plan.kernel} has no parameter {name!r}. {did_you_mean(name, known)}")
 
 
 def refusal_classes(plan: KernelPlan) -> tuple[type[BaseException], ...]:

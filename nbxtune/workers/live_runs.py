@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from nbxtune.core.trials import Checked, Rival, Samples, Subject, Trial
 from nbxtune.core.verdicts import Cause, Exclusion, Verdict
 from nbxtune.devices.interface import Device, Run, Timer
 from nbxtune.launch.steering import Steering
+from nbxtune.launch.tracing import Tracing
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.arena import Arena
 from nbxtune.proof.bench import Bench, blank_inputs
@@ -21,9 +23,16 @@ from nbxtune.proof.poison import HUGE, NOT_A_NUMBER, ROUNDS, Poison
 from nbxtune.rules.slowness import Budget
 from nbxtune.workers.board import Board, Stage
 from nbxtune.workers.kernel_code import KernelCode
+from nbxtune.workers.witness import Witness
 
 # Launches beyond one for each poison stop after this long.
 _REPEATING_S = 1.0
+_NOTHING_TO_AGREE_ON = Exclusion(
+    Verdict.SCREEN,
+    "nothing to compare",
+    "on the replayed inputs, the program's own config writes no finite value",
+    hint="Tune this kernel through a `call` with `inputs` that suit it.",
+)
 
 
 class LiveRuns:
@@ -44,6 +53,7 @@ class LiveRuns:
         arena = Arena(inputs, device.torch_device, ROUNDS[0])
         del inputs
         self.oracle_us: float | None = None
+        self._is_blind = False
         self._bench = Bench(arena, self._oracle(arena, blank), poison if blank else None)
 
     def screen(self, trial: Trial, budget: Budget | None) -> Checked:
@@ -52,13 +62,27 @@ class LiveRuns:
             self._bench.note_changes()
             self._bench.restore()
             return Checked()
-        return self._check(trial, ROUNDS[0], budget, is_timed_size=True)
+        if trial and not isinstance(trial, Rival) and self._is_blind:
+            return Checked(_NOTHING_TO_AGREE_ON)
+        steering = self._steering(trial)
+        checked = self._check(trial, steering, ROUNDS[0], budget)
+        plan = self.subject.plan
+        if plan.kernel and self._code.function not in steering.launched:
+            launched = ", ".join(sorted(function.__name__ for function in steering.launched)) or "no kernel"
+            plan.call.source.fail(
+                f"{plan.call} never launches {plan.kernel}; it launches {launched}. "
+                "Name as `kernel` the one that this call launches."
+            )
+        return checked
 
     def prove(self, trial: Trial, launches: int) -> Checked:
         worst = Checked()
         stop_at = time.monotonic() + _REPEATING_S
+        witness = Witness(self._code, self.subject.problem, self._bench.arena.inputs, trial)
         for done in range(1, launches + 1):
-            checked = self._check(trial, ROUNDS[min(done, len(ROUNDS)) - 1], None, is_timed_size=False)
+            steering = self._steering(trial)
+            steering.witness = witness.see if done == 1 else None
+            checked = self._check(trial, steering, ROUNDS[min(done, len(ROUNDS)) - 1], None)
             if checked.exclusion:
                 return replace(checked, launches=done)
             worst = replace(checked if checked.deviation >= worst.deviation else worst, launches=done)
@@ -69,11 +93,12 @@ class LiveRuns:
                 f"{worst.launches} launches did not agree bit for bit, which `deterministic: true` demands"
             )
             return replace(worst, exclusion=Exclusion(Verdict.SCREEN, Cause.NOT_DETERMINISTIC, detail))
-        return replace(worst, bitwise=self._bench.repeats_agree)
+        return replace(worst, bitwise=self._bench.repeats_agree, coverage=witness.coverage())
 
     def rehearse(self, trial: Trial) -> None:
         """Makes torch load what a check needs, while there is nothing else to do."""
-        self._check(trial, ROUNDS[0], None, is_timed_size=False, dry=True)
+        skipping = Tracing(self._code.function, [], self._code.others)
+        self._bench.check(lambda watch: self._launch(trial, skipping, watch, None)[0], ROUNDS[0])
 
     def restore(self) -> None:
         self._bench.arena.restore()
@@ -107,17 +132,23 @@ class LiveRuns:
     def _oracle(self, arena: Arena, blank: list[str]) -> Oracle:
         code, dtype = self._code, self.subject.problem.dtype
         if code.check:
-            return CheckOracle(arena, code.check.call, code.tolerance(dtype) or 0.0)
-        assert code.reference is not None
-        oracle = ReferenceOracle(
-            arena, self._timed(code.reference), blank, lambda out: code.tolerance(dtype, out)
-        )
+            return CheckOracle(arena, code.run_check, code.tolerance(dtype) or 0.0)
+        tolerance_of = functools.partial(code.tolerance, dtype)
+        if code.reference is None:
+            agreement = ReferenceOracle(arena, self._left_alone, blank, tolerance_of, widened=False)
+            self._is_blind = not agreement.writes_numbers()
+            return agreement
+        oracle = ReferenceOracle(arena, self._timed(code.run_reference), blank, tolerance_of, widened=True)
         if not oracle.has_effect:
             code.reference.ref.source.fail(
                 f"{code.reference.ref} returns nothing and changes no input, so there is nothing to check. "
                 "It must return what `call` returns, and write what `call` writes."
             )
         return oracle
+
+    def _left_alone(self, inputs: dict[str, Any]) -> Any:
+        with self._steering(Rival.LEFT_ALONE, inputs):
+            return self._code.host_call(Rival.LEFT_ALONE, inputs)()
 
     def _timed(self, reference: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
         def timed(inputs: dict[str, Any]) -> Any:
@@ -130,10 +161,7 @@ class LiveRuns:
 
         return timed
 
-    def _check(
-        self, trial: Trial, poison: Poison, budget: Budget | None, *, is_timed_size: bool, dry: bool = False
-    ) -> Checked:
-        steering = self._steering(trial, dry=dry)
+    def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
         wall_us = 0.0
 
         def launch(allocations: Allocations) -> Any:
@@ -141,21 +169,14 @@ class LiveRuns:
             result, wall_us = self._launch(trial, steering, allocations, budget)
             return result
 
-        judgement = self._bench.check(launch, poison, compare_repeats=not is_timed_size)
-        plan = self.subject.plan
-        if is_timed_size and plan.kernel and self._code.function not in steering.launched:
-            launched = ", ".join(sorted(function.__name__ for function in steering.launched)) or "no kernel"
-            plan.call.source.fail(
-                f"{plan.call} never launches {plan.kernel}; it launches {launched}. "
-                "Name as `kernel` the one that this call launches."
-            )
+        judgement = self._bench.check(launch, poison)
         exclusion = judgement.exclusion and replace(judgement.exclusion, hint=self._hint(judgement, steering))
         return Checked(exclusion, judgement.deviation, judgement.tolerance, wall_us)
 
     def _launch(
         self,
         trial: Trial,
-        steering: Steering,
+        steering: Steering | Tracing,
         watch: contextlib.AbstractContextManager[Any],
         budget: Budget | None,
     ) -> tuple[Any, float]:
@@ -174,9 +195,9 @@ class LiveRuns:
         self._board.post(Stage.LAUNCH, 10 * timeout_s)
         return result, wall_us
 
-    def _steering(self, trial: Trial, *, dry: bool = False) -> Steering:
-        values = self._code.values_for_launch(trial)
-        return Steering(self._code.function, values, dry=dry, compiling=self._compiling)
+    def _steering(self, trial: Trial, inputs: dict[str, Any] | None = None) -> Steering:
+        values = self._code.values_for_launch(trial, inputs or self._bench.arena.inputs)
+        return Steering(self._code.function, values, self._code.others, self._compiling)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

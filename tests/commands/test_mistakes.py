@@ -13,7 +13,7 @@ MISTAKES = {
     "failing import": ({"reference": "bad.py:f"}, "bad.py", "ZeroDivisionError: division by zero (bad.py:1)"),
     "not a kernel": ({"kernel": "sound.py:cancel"}, "cancel", "not a @triton.jit function"),
     "never launched": ({"kernel": "sound.py:gather_kernel"}, "call:", "it launches axpy_kernel"),
-    "wrong inputs": ({"reference": "sound.py:column_sums"}, "column_sums", "match its parameters: x"),
+    "wrong inputs": ({"reference": "sound.py:column_sums"}, "column_sums", "to its parameters: x"),
     "wrong shape": ({"reference": "odd.py:short"}, "odd.py", "result: [100], and the reference result: [99]"),
     "no effect": ({"reference": "odd.py:idle"}, "odd.py", "nothing to check"),
     "no grid": ({"grid": None}, "k:", "Add a `grid`"),

@@ -1,0 +1,105 @@
+"""Records what a captured tensor's memory holds, and fills memory from that record.
+
+Integers are kept, since they may be indices. Floats are drawn again: they are large, they may be private,
+and an output's old contents could be the right answer already.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import zlib
+from pathlib import Path
+
+import torch
+
+from nbxtune.core.dtypes import DTYPES, dtype_name
+from nbxtune.core.recording import NotCapturableError, RecordedStorage, checked_name
+from nbxtune.core.units import format_size
+from nbxtune.proof.poison import as_bytes
+
+LARGEST_KEPT_BYTES = 64_000_000
+MOST_KEPT_BYTES = 512_000_000
+# So few floats are scales and the like, which mean too much to be drawn.
+_FEW_ELEMENTS = 16
+_SAMPLED_ELEMENTS = 16_384
+_ADDRESSES = (2**40, 2**48)
+
+
+class StorageRecorder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._kept_bytes = 0
+
+    def record(self, name: str, storage: torch.UntypedStorage, dtypes: set[torch.dtype]) -> RecordedStorage:
+        dtype = next(iter(dtypes)) if len(dtypes) == 1 else torch.uint8
+        raw = as_bytes(storage)
+        flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+        head = (str(dtype).removeprefix("torch."), len(flat))
+        if dtype == torch.int64 and len(flat) and _ADDRESSES[0] <= flat.min() and flat.max() < _ADDRESSES[1]:
+            raise NotCapturableError(f"{name} seems to hold addresses, which mean nothing in another process")
+        if len(flat) <= _FEW_ELEMENTS:
+            return RecordedStorage(*head, pattern=_bytes(flat).hex())
+        if not DTYPES.get(dtype_name(dtype) or "", DTYPES["uint8"]).is_float:
+            return RecordedStorage(*head, file=self._keep(name, flat))
+        # An odd step does not keep to one column of a matrix.
+        sample = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1].cpu().double()
+        finite = sample[sample.isfinite()]
+        if len(finite) < 2 or finite.min() == finite.max():
+            return RecordedStorage(
+                *head, pattern=_bytes((finite if len(finite) else sample)[:1].to(dtype)).hex()
+            )
+        return RecordedStorage(*head, spread=_spread(finite))
+
+    def _keep(self, name: str, flat: torch.Tensor) -> str:
+        if flat.nbytes > LARGEST_KEPT_BYTES:
+            size, limit = format_size(flat.nbytes), format_size(LARGEST_KEPT_BYTES)
+            raise NotCapturableError(f"{name} holds {size} of integers, over the limit of {limit}")
+        content = _bytes(flat)
+        file = self._folder / f"{hashlib.sha256(content).hexdigest()[:16]}.bin"
+        if not file.exists():
+            packed = zlib.compress(content, 1)
+            if self._kept_bytes + len(packed) > MOST_KEPT_BYTES:
+                raise NotCapturableError(f"the integers kept have reached {format_size(MOST_KEPT_BYTES)}")
+            self._kept_bytes += len(packed)
+            file.write_bytes(packed)
+        return file.name
+
+
+def fill(recorded: RecordedStorage, folder: Path, device: torch.device) -> torch.Tensor:
+    """A flat tensor. Raises OSError, ValueError or zlib.error for a damaged record."""
+    dtype = named_dtype(recorded.dtype)
+    if recorded.spread:
+        mean, deviation, least, greatest = recorded.spread
+        drawn = torch.empty(recorded.elements, dtype=dtype if dtype.itemsize > 1 else None, device=device)
+        return drawn.normal_(mean, deviation).clamp_(least, greatest).to(dtype)
+    size = recorded.elements * dtype.itemsize
+    content = bytes.fromhex(recorded.pattern)
+    if recorded.file:
+        packed = (folder / checked_name(recorded.file)).read_bytes()
+        content = zlib.decompressobj().decompress(packed, LARGEST_KEPT_BYTES)
+    if not size:
+        return torch.empty(0, dtype=dtype, device=device)
+    if len(content) != size and (recorded.file or len(content) != dtype.itemsize):
+        raise ValueError(f"{len(content)} bytes are kept for a tensor of {size}")
+    once = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
+    return once.repeat(size // len(content)).view(dtype)
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is not one of torch's dtypes")
+    return dtype
+
+
+def _spread(values: torch.Tensor) -> tuple[float, ...]:
+    """Shrunk to a typical size of 1 at most: large values that have lost their order overflow an `exp`."""
+    largest = float(values.abs().max())
+    shares = values / largest
+    scale = min(largest, math.sqrt(len(shares)) / float(torch.linalg.vector_norm(shares)))
+    figures = (shares.mean(), shares.std(), shares.min(), shares.max())
+    return tuple(float(f"{float(figure) * scale:.3g}") for figure in figures)
+
+
+def _bytes(flat: torch.Tensor) -> bytes:
+    return flat.view(torch.uint8).cpu().numpy().tobytes() if len(flat) else b""

@@ -1,0 +1,80 @@
+"""What a captured program's processes have seen, and which of their recordings a campaign needs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbxtune.core.keys import Shape, digest
+from nbxtune.core.records import from_data
+from nbxtune.serving.tally import read_counters
+
+SCRIPT_MARK = "script "
+
+
+@dataclass(frozen=True)
+class Sighting:
+    kernel: str
+    """Where it can be imported from, or else its name."""
+    has_configs: bool
+    dtype: str
+    key: Shape
+    kind: str
+    """Equal for launches that one proof covers and one binary serves."""
+    work: int
+    """The elements of its tensors."""
+    recording: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class SeenKey:
+    dtype: str
+    key: Shape
+    calls: int
+    recordings: list[str]
+    """The first is the one to time."""
+
+
+@dataclass(frozen=True)
+class SeenKernel:
+    kernel: str
+    has_configs: bool
+    keys: list[SeenKey]
+
+
+def gather(folder: Path) -> tuple[list[SeenKernel], Counter[tuple[str, str]]]:
+    """The kernels in the order of their first launch, and the calls not captured by kernel and reason."""
+    kernels: dict[str, dict[str, list[tuple[Sighting, int]]]] = defaultdict(lambda: defaultdict(list))
+    problems: Counter[tuple[str, str]] = Counter()
+    for file, counts in read_counters(folder).items():
+        # A process may have been killed before a line, or in the middle of one.
+        with contextlib.suppress(OSError, ValueError), open(file.with_suffix(".sightings"), "rb") as log:
+            for line, calls in zip(log, counts, strict=False):
+                seen = from_data(Sighting, json.loads(line))
+                if seen.problem:
+                    problems[function_name(seen.kernel), seen.problem] += calls
+                else:
+                    kernels[seen.kernel][digest([seen.dtype, seen.key])].append((seen, calls))
+    return [
+        SeenKernel(kernel, next(iter(keys.values()))[0][0].has_configs, list(map(_choose, keys.values())))
+        for kernel, keys in kernels.items()
+    ], problems
+
+
+def function_name(kernel: str) -> str:
+    return next(part for part in reversed(["kernel", *kernel.rpartition(":")[2].split(".")]) if part != "fn")
+
+
+def _choose(launches: list[tuple[Sighting, int]]) -> SeenKey:
+    """The launch in the middle of the key's work, the largest of each kind, and the smallest of all."""
+    launches = sorted(launches, key=lambda launch: launch[0].work)
+    left = sum(seen.work * calls for seen, calls in launches) / 2
+    middle = next(seen for seen, calls in launches if (left := left - seen.work * calls) <= 0)
+    of_kind = {seen.kind: seen for seen, _ in launches}
+    chosen = [middle, launches[0][0], *of_kind.values()]
+    calls = sum(calls for _, calls in launches)
+    return SeenKey(middle.dtype, middle.key, calls, list(dict.fromkeys(seen.recording for seen in chosen)))

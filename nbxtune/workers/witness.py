@@ -1,0 +1,72 @@
+"""Watches one call of a proof, and works out which of a program's launches that proof will cover."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+from nbxtune.core import forms
+from nbxtune.core.expressions import ExpressionError
+from nbxtune.core.forms import Coverage, LaunchForm
+from nbxtune.core.plan import Problem
+from nbxtune.core.trials import Trial
+from nbxtune.launch import wrappers
+from nbxtune.launch.forms import final_arguments, form_of, is_tensor
+from nbxtune.workers.kernel_code import KernelCode
+
+
+class Witness:
+    def __init__(self, code: KernelCode, problem: Problem, inputs: dict[str, Any], trial: Trial) -> None:
+        self._code, self._shape, self._inputs = code, problem.shape, inputs
+        self._values = code.values_for_launch(trial, inputs)
+        self._forms: list[LaunchForm] = []
+        self._readers: list[dict[str, str]] = []
+
+    def see(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> None:
+        caller, function = self._code.caller(code, self._inputs), wrappers.python_function(kernel)
+        if self._code.takes_config:
+            self._forms.append(LaunchForm(function.__name__, caller, {}))
+        elif function is self._code.function:
+            final = final_arguments(kernel, args, kwargs, self._values)
+            self._forms.append(form_of(kernel, caller, final).without(self._values))
+            named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
+            found = {name: next(self._ways_to_read(name, named), None) for name in self._shape}
+            self._readers.append({name: text for name, text in found.items() if text})
+
+    def coverage(self) -> Coverage:
+        if self._code.takes_config:
+            return Coverage(tuple(self._forms), {}, forms.TAKES_CONFIG)
+        # One config has to serve the whole call, so every launch of it must read as the same key.
+        first, *rest = self._readers or [{}]
+        readers = {name: text for name, text in first.items() if all(r.get(name) == text for r in rest)}
+        for name, text in self._code.plan.key_readers.items() if self._readers else ():
+            if name not in readers:
+                self._code.plan.source.fail(
+                    f"`key` reads {name} as `{text}`, which is not {self._shape[name]} in the launch of "
+                    f"{self._code.plan.kernel}. Write it in terms of the kernel's parameters: "
+                    f"{', '.join(wrappers.parameters_of(self._code.function))}."
+                )
+        return Coverage(tuple(self._forms), readers)
+
+    def _ways_to_read(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
+        """Only those that give the right value here."""
+        written = self._code.plan.key_readers.get(name)
+        for text in [written] if written else [name, *self._dimensions(name, named)]:
+            try:
+                if forms.read(text, named) == self._shape[name]:
+                    yield text
+            except ExpressionError:
+                continue
+
+    def _dimensions(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
+        """Where the kernel is handed an input that is declared with this name as a dimension."""
+        for input_name, axis in self._code.plan.size_sources.get(name, ()):
+            declared = self._inputs[input_name]
+            for parameter, value in named.items():
+                if is_tensor(value) and _place(value) == _place(declared):
+                    yield f"{parameter}.shape[{axis}]"
+
+
+def _place(tensor: Any) -> tuple[object, ...]:
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
