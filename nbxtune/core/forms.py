@@ -45,6 +45,8 @@ class Coverage:
     forms: tuple[LaunchForm, ...] = ()
     readers: dict[str, str] = field(default_factory=dict)
     """The expression that reads each name from a launch's arguments."""
+    fixed_sizes: dict[str, list[int | None]] = field(default_factory=dict)
+    """Each tensor's shape, with None where it may vary."""
     lookup_only: str = ""
     """Why no launch is served, if none is."""
 
@@ -53,7 +55,7 @@ class Coverage:
         return self.lookup_only == TAKES_CONFIG
 
     @staticmethod
-    def of_key(sizes: Sequence[Coverage], key_names: Iterable[str]) -> Coverage:
+    def of_key(sizes: Sequence[Coverage], key_names: Iterable[str], shape_names: Iterable[str]) -> Coverage:
         """Joins what was seen at each of a proof's sizes."""
         first, names = sizes[0], list(key_names)
         readers = {
@@ -68,7 +70,17 @@ class Coverage:
                 f"Say how in the campaign, as in `key: {{{unread[0]}: x.shape[0]}}`"
             )
         forms = (form.without(readers.values()) for size in sizes for form in size.forms)
-        return Coverage(tuple({repr(form): form for form in forms}.values()), readers, reason)
+        # A name that is left out of the key may take any value, and so may the sizes that follow it.
+        fixed = {} if set(shape_names) - set(names) else shared_sizes([size.fixed_sizes for size in sizes])
+        return Coverage(tuple({repr(form): form for form in forms}.values()), readers, fixed, reason)
+
+    def unproven_sizes(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        return [
+            f"{name}.shape[{axis}] is {size}, and was proven only as {proven}"
+            for name, fixed in self.fixed_sizes.items()
+            for axis, (size, proven) in enumerate(zip(shapes.get(name, ()), fixed, strict=False))
+            if proven not in (None, size)
+        ]
 
     def read_key(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """A name that cannot be read is left out, so that no key holds the result."""
@@ -79,6 +91,16 @@ class Coverage:
             except ExpressionError:
                 continue
         return values
+
+
+def shared_sizes(launches: Sequence[Mapping[str, Sequence[int | None]]]) -> dict[str, list[int | None]]:
+    shared = {}
+    for name in launches[0] if launches else ():
+        axes = zip(*(shapes.get(name, ()) for shapes in launches), strict=False)
+        sizes = [seen[0] if len(set(seen)) == 1 else None for seen in axes]
+        if any(size is not None for size in sizes):
+            shared[name] = sizes
+    return shared
 
 
 def read(text: str, arguments: Mapping[str, object]) -> object:

@@ -41,6 +41,10 @@ def form_of(kernel: Any, caller: Caller, arguments: Mapping[str, Any]) -> Launch
     return LaunchForm(function.__name__, caller, described)
 
 
+def shapes_of(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(v.shape) for name, v in arguments.items() if is_tensor(v) or is_descriptor(v)}
+
+
 def own_key(kernel: Any, named: Mapping[str, Any]) -> tuple[str, Shape]:
     """A launch's dtype, and the values that its autotuner goes by: without one, its constexprs."""
     parameters = wrappers.parameters_of(wrappers.python_function(kernel))

@@ -217,7 +217,7 @@ class KeyWork:
             tuple(skipped),
             sum(checked.launches for checked in passed),
             all(checked.bitwise for checked in passed),
-            Coverage.of_key([checked.coverage for checked in passed], dict(self.key.parts)),
+            Coverage.of_key([checked.coverage for checked in passed], dict(self.key.parts), proven[0]),
         )
 
     def _prove_size(self, entrant: Entrant, subject: Subject, *, is_timed: bool) -> Checked:

@@ -12,7 +12,7 @@ from nbxtune.core.forms import Coverage, LaunchForm
 from nbxtune.core.plan import Problem
 from nbxtune.core.trials import Trial
 from nbxtune.launch import wrappers
-from nbxtune.launch.forms import final_arguments, form_of, is_tensor
+from nbxtune.launch.forms import final_arguments, form_of, is_tensor, shapes_of
 from nbxtune.workers.kernel_code import KernelCode
 
 
@@ -21,6 +21,7 @@ class Witness:
         self._code, self._shape, self._inputs = code, problem.shape, inputs
         self._values = code.values_for_launch(trial, inputs)
         self._forms: list[LaunchForm] = []
+        self._shapes: list[dict[str, list[int]]] = []
         self._readers: list[dict[str, str]] = []
 
     def see(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> None:
@@ -30,13 +31,14 @@ class Witness:
         elif function is self._code.function:
             final = final_arguments(kernel, args, kwargs, self._values)
             self._forms.append(form_of(kernel, caller, final).without(self._values))
+            self._shapes.append(shapes_of(final))
             named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
             found = {name: next(self._ways_to_read(name, named), None) for name in self._shape}
             self._readers.append({name: text for name, text in found.items() if text})
 
     def coverage(self) -> Coverage:
         if self._code.takes_config:
-            return Coverage(tuple(self._forms), {}, forms.TAKES_CONFIG)
+            return Coverage(tuple(self._forms), lookup_only=forms.TAKES_CONFIG)
         # One config has to serve the whole call, so every launch of it must read as the same key.
         first, *rest = self._readers or [{}]
         readers = {name: text for name, text in first.items() if all(r.get(name) == text for r in rest)}
@@ -47,7 +49,7 @@ class Witness:
                     f"{self._code.plan.kernel}. Write it in terms of the kernel's parameters: "
                     f"{', '.join(wrappers.parameters_of(self._code.function))}."
                 )
-        return Coverage(tuple(self._forms), readers)
+        return Coverage(tuple(self._forms), readers, forms.shared_sizes(self._shapes))
 
     def _ways_to_read(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
         """Only those that give the right value here."""

@@ -1,0 +1,49 @@
+"""What the card's timer measures."""
+
+import pytest
+
+from tests.support import axpy
+
+pytestmark = pytest.mark.gpu
+
+
+def test_warm_timing_tells_apart_kernels_of_a_few_microseconds(project):
+    project.write(
+        "short.py",
+        """
+        import torch, triton, triton.language as tl
+        from pace import dawdle
+
+        @triton.jit
+        def kernel(x, out, steps, TWIN: tl.constexpr):
+            at = tl.arange(0, 64)
+            tl.store(out + at, dawdle(tl.load(x + at), steps))
+
+        def run(x):
+            out = torch.empty_like(x)
+            kernel[(1,)](x, out, 20, 0)
+            return out
+        """,
+    )
+    kernel = {"kernel": "short.py:kernel", "call": "short.py:run", "reference": "hazards.py:copied"}
+    kernel |= {"inputs": {"x": [64]}, "grid": {"steps": [30, 20], "TWIN": [0, 1]}, "timing": "warm"}
+    project.run("sweep", project.campaign(k=kernel))
+    (entry,) = project.entries()
+    timing = entry["timing"]
+    assert (entry["config"]["steps"], timing["runner_up"]["steps"], timing["mode"]) == (20, 20, "warm")
+    assert timing["clocks_mhz"]["sm"] > 0
+
+
+def test_a_slow_host_is_no_part_of_a_configs_time(project):
+    project.write(
+        "idle.py",
+        """
+        import time, sound
+
+        def run(x, y, config):
+            time.sleep(config["HOST_MS"] / 1000)
+            return sound.axpy(x, y)
+        """,
+    )
+    kernel = axpy(kernel=None, call="idle.py:run", grid={"HOST_MS": [0, 3]})
+    assert min(project.run("sweep", project.campaign(k=kernel)).candidates()[3]["samples_us"]) < 1000

@@ -1,0 +1,138 @@
+"""Capture, sweep and run, on a program that was not written for them."""
+
+import ast
+import json
+import sys
+import zlib
+
+import pytest
+import torch
+import yaml
+
+from nbxtune.workers.definitions import needed_for
+
+PROGRAM = ("--", sys.executable, "program.py", "block.txt")
+
+
+@pytest.mark.triton
+def test_a_program_is_captured_swept_and_served(project):
+    captured = project.run("capture", "--out", "app.yaml", *PROGRAM)
+    assert "3 kernels, 3 keys, 6 calls" in captured.lines("SUMMARY")[0]
+    kernels = yaml.safe_load((project.folder / "app.yaml").read_text())["kernels"]
+    (sums,) = kernels["row_sums_kernel"]["captured"]["keys"]
+    assert (sums["key"], sums["calls"], len(sums["recordings"])) == ({"rows": 3, "HAS_BIAS": False}, 3, 2)
+
+    folder = project.folder / "app.launches"
+    (name,) = kernels["gather_kernel"]["captured"]["keys"][0]["recordings"]
+    gather = json.loads((folder / f"{name}.json").read_text())
+    assert (gather["arguments"]["out"]["storage"], gather["arguments"]["out"]["offset"]) == ("table", 128)
+    index = zlib.decompress((folder / gather["storages"]["index"]["file"]).read_bytes())
+    assert index == torch.arange(127, -1, -1).numpy().tobytes()
+
+    swept = project.run("sweep", "app.yaml")
+    assert (project.folder / "runs.log").read_text() == "ran\n"
+    verdicts = swept.verdicts("row_sums_kernel")
+    assert (verdicts[3], verdicts[32], 4096 in verdicts) == ("refused", "screen", False)
+    entries = {entry["kernel"]: entry for entry in project.entries()}
+    assert {(e["status"], e["proof"]["against"]) for e in entries.values()} == {("agreed", "application")}
+    assert entries["app/gather_kernel"]["config"] == {}
+
+    served = project.run("run", *PROGRAM)
+    assert "6 hits, 0 misses" in served.lines("SUMMARY")[0] and not served.lines("MISS")
+    assert (
+        int((project.folder / "block.txt").read_text()) == entries["app/row_sums_kernel"]["config"]["BLOCK"]
+    )
+    refused = project.run("run", "--strict", *PROGRAM, raises=True)
+    assert refused.code == 1 and "KeyNotCertified" in refused.err and "only `agreed`" in refused.err
+
+    for kernel, reference in (
+        ("program.py:add_in_place", "program.py:add_in_place_reference"),
+        ("library:row_sums", "library:row_sums_reference"),
+        ("library:gather", "library:gather_reference"),
+    ):
+        project.edit("app.yaml", f"{kernel}_kernel\n", f"{kernel}_kernel\n    reference: {reference}\n")
+    project.edit(
+        "app.yaml", "# grid: {num_warps: [1, 2, 4, 8], num_stages: [1, 2, 3, 4]}", "grid: {num_warps: [1, 2]}"
+    )
+    project.run("sweep", "app.yaml")
+    assert {entry["status"] for entry in project.entries()} == {"certified"}
+    assert "6 hits, 0 misses" in project.run("run", "--strict", *PROGRAM).lines("SUMMARY")[0]
+
+    edited = (project.folder / "app.yaml").read_text()
+    assert "--force" in project.run("capture", "--out", "app.yaml", *PROGRAM, expect=2).err
+    assert (project.folder / "app.yaml").read_text() == edited
+
+    (folder / f"{name}.json").write_text(json.dumps({**gather, "storages": {}}))
+    assert "Capture it again" in project.run("certify", "--only", "gather_kernel", expect=2).err
+
+
+@pytest.mark.triton
+def test_what_cannot_be_captured_is_named_and_the_program_runs_on(project):
+    project.write(
+        "odd.py",
+        """
+        import library, os, torch, triton, triton.language as tl
+
+        def make():
+            @triton.jit
+            def hidden_kernel(x):
+                tl.store(x, 1.0)
+            return hidden_kernel
+
+        @triton.jit
+        def applying_kernel(x, FUNCTION: tl.constexpr):
+            tl.store(x, FUNCTION(tl.load(x)))
+
+        @triton.jit
+        def twice(x):
+            return 2 * x
+
+        @triton.jit
+        def pointers_kernel(addresses):
+            tl.store(tl.load(addresses).to(tl.pointer_type(tl.float32)), 5.0)
+
+        x = torch.zeros(2**16, device=library.DEVICE)
+        make()[(1,)](x)
+        applying_kernel[(1,)](x, twice)
+        assert x[0] == 2
+        pointers_kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device))
+        library.scale(x[:32])
+        os._exit(7)
+        """,
+    )
+    ran = project.run("capture", "--out", "sub dir/é.yaml", "--", sys.executable, "odd.py", expect=7)
+    written = (project.folder / "sub dir" / "é.yaml").read_text()
+    for reason in (
+        "hidden_kernel (1 call): no module has it",
+        "argument FUNCTION",
+        "seems to hold addresses",
+    ):
+        assert reason in ran.err and reason in written
+    assert yaml.safe_load(written)["kernels"]["scale_kernel"]["kernel"] == "../library.py:scale_kernel"
+    assert sorted(file.name for file in (project.folder / "sub dir").iterdir()) == ["é.launches", "é.yaml"]
+
+
+def test_a_program_that_launches_nothing_writes_nothing(project):
+    ran = project.run("capture", "--out", "app.yaml", "--", sys.executable, "-c", "pass", expect=2)
+    assert "launched no Triton kernel" in ran.err and not list(project.folder.glob("*app*"))
+
+
+def test_only_what_a_kernel_needs_is_taken_from_a_script():
+    script = """
+import os, argparse
+os.environ["A"] = "1"
+arguments = argparse.ArgumentParser().parse_args()
+x = load_everything()
+sizes = [1]
+for size in (2, 3):
+    sizes.append(size)
+@tune([config(x) for x in sizes])
+def kernel(x):
+    y = helper(x)
+def helper(z):
+    return z * LATE
+LATE = 2
+y = kernel[1](x)
+"""
+    kept = [statement.lineno for statement in needed_for("kernel", ast.parse(script)).body]
+    assert kept == [2, 3, 6, 7, 10, 12, 14]

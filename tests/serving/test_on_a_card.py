@@ -1,0 +1,73 @@
+"""Serving under what needs a card: CUDA graphs, torch.compile, torchrun and TMA descriptors."""
+
+import sys
+
+import pytest
+
+from tests.serving.test_serve import SCALE
+
+pytestmark = pytest.mark.gpu
+
+GRAPHED = """
+import library, torch, triton
+
+def quiet_scale(x):
+    out = torch.empty_like(x)
+    library.scale_kernel[(triton.cdiv(x.numel(), 16),)](x, out, x.numel(), False, 16)
+    return out
+
+x = torch.randn(16, 8, device="cuda")
+library.scale(x)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = library.scale(x)
+x.normal_()
+graph.replay()
+assert torch.equal(out, 2 * x) and library.launched == [256, 256]
+assert torch.equal(torch.compile(quiet_scale, fullgraph=True)(x), 2 * x)
+"""
+
+RANK = """
+import library, torch
+library.scale(torch.ones(16, 8, device="cuda"))
+assert library.launched == [256]
+"""
+
+DESCRIBED = """
+import torch, triton, triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+def set_tiles(arguments):
+    arguments["x"].block_shape = arguments["out"].block_shape = [arguments["ROWS"], 64]
+
+@triton.autotune([triton.Config({"ROWS": rows}, pre_hook=set_tiles) for rows in (8, 64)], key=["rows"])
+@triton.jit
+def double_kernel(x, out, rows, ROWS: tl.constexpr):
+    out.store([tl.program_id(0) * ROWS, 0], 2 * x.load([tl.program_id(0) * ROWS, 0]))
+
+x = torch.randn(1000, 64, device="cuda")
+out = torch.empty_like(x)
+descriptors = [TensorDescriptor.from_tensor(tensor, [1, 64]) for tensor in (x, out)]
+double_kernel[lambda meta: (triton.cdiv(1000, meta["ROWS"]),)](*descriptors, 1000)
+assert torch.equal(out, 2 * x)
+"""
+
+
+def test_a_graph_keeps_the_winner_and_a_compiled_region_goes_unseen(project):
+    project.run("sweep", project.campaign(scale=SCALE))
+    ran = project.run("run", "--strict", "--", sys.executable, project.write("graphed.py", GRAPHED))
+    assert "2 hits, 0 misses" in ran.lines("SUMMARY")[0]
+
+
+def test_all_of_torchruns_ranks_are_served(project):
+    project.run("sweep", project.campaign(scale=SCALE))
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    ran = project.run("run", "--strict", "--", sys.executable, *torchrun, project.write("rank.py", RANK))
+    assert "2 hits, 0 misses" in ran.lines("SUMMARY")[0]
+
+
+def test_descriptors_that_a_pre_hook_sizes_are_captured_and_served(project):
+    program = ("--", sys.executable, project.write("described.py", DESCRIBED))
+    project.run("capture", "--out", "app.yaml", *program)
+    assert sorted(project.run("sweep", "app.yaml").verdicts().values()) == ["beaten", "won"]
+    assert "1 hit, 0 misses" in project.run("run", *program).lines("SUMMARY")[0]
