@@ -1,24 +1,49 @@
 """The commands that read and tidy stores."""
 
+import functools
+import os
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 import nbxtune
 from nbxtune.cli import options
 from nbxtune.cli.outcome import finish, reporting_errors
+from nbxtune.core.errors import StoreError, UsageError
+from nbxtune.core.units import parse_share
 from nbxtune.report.screen import Screen
 from nbxtune.store.settings import absolute
 from nbxtune.store.store import Store
 
 app = typer.Typer()
 
+Kernel = Annotated[str | None, Argument(help="A kernel's or a campaign's name, or a pattern.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")]
+
+
+def in_force(named: Path | None) -> Store:
+    return Store(absolute(named) if named else nbxtune.directory())
+
+
+def existing(named: Path) -> Store:
+    """A mistyped path must not pass for an empty store."""
+    if not os.path.isdir(root := absolute(named)):
+        raise StoreError(f"There is no store at {named}. Name a store's directory.")
+    return Store(root)
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        Screen(sys.stderr).line(message, "yellow")
+
 
 @app.command(epilog="Example: nbxtune show-store sr/conv2d -v")
 def show_store(
-    kernel: Annotated[str | None, Argument(help="A kernel's or a campaign's name, or a pattern.")] = None,
+    kernel: Kernel = None,
     store: options.Store = None,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
@@ -27,10 +52,77 @@ def show_store(
     from nbxtune.report import store_view
 
     with reporting_errors(as_json):
-        root = absolute(store) if store else nbxtune.directory()
-        listing = store_view.narrowed(Store(root).list(), kernel)
-        for message in listing.unreadable:
-            Screen(sys.stderr).line(message, "yellow")
+        chosen = in_force(store)
+        listing = store_view.narrowed(chosen.list(), kernel)
+        warn(listing.unreadable)
         if not as_json:
-            store_view.show(Screen(sys.stdout), root, listing.entries, verbose=verbose)
-    finish(0, store_view.as_data(root, listing) if as_json else None)
+            store_view.show(Screen(sys.stdout), chosen.root, listing.entries, verbose=verbose)
+    finish(0, store_view.as_data(chosen.root, listing) if as_json else None)
+
+
+@app.command(epilog="Example: nbxtune diff /tmp/last-week results/store --max-slowdown 5%")
+def diff(
+    old: Annotated[Path, Argument(help="The store as it was.", show_default=False)],
+    new: Annotated[Path, Argument(help="The store as it is.", show_default=False)],
+    max_slowdown: Annotated[
+        str, Option(metavar="PERCENT", help="A time that moved by less than this is unchanged.")
+    ] = "10%",
+    as_json: options.Json = False,
+) -> None:
+    """Compare two stores.
+
+    Exits 1 if a winner is no longer served, is no longer certified, or is slower.
+    """
+    from nbxtune.report import changes_view
+    from nbxtune.rules import regression
+    from nbxtune.store.diff import compare
+
+    with reporting_errors(as_json):
+        try:
+            judge = functools.partial(regression.judge, max_slowdown=parse_share(max_slowdown))
+        except ValueError as error:
+            raise UsageError(f"--max-slowdown: {error}") from None
+        comparison = compare(existing(old).list(), existing(new).list(), judge)
+        warn(comparison.unreadable)
+        if not as_json:
+            changes_view.show_diff(Screen(sys.stdout), comparison)
+    finish(comparison.exit_code, changes_view.diff_data(comparison) if as_json else None)
+
+
+@app.command(epilog="Example: nbxtune merge shard-1 shard-2 --store results/store")
+def merge(
+    sources: Annotated[list[Path], Argument(help="Stores, which are only read.", show_default=False)],
+    store: options.Store = None,
+    dry_run: DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Join other stores into the store.
+
+    Every key is kept. Where stores disagree on one, a revoked or stale copy withdraws that winner, and of the
+    rest the fastest certified one stands. The order of the stores makes no difference.
+    """
+    from nbxtune.report import changes_view
+    from nbxtune.store import merge as merging
+
+    with reporting_errors(as_json):
+        into = in_force(store)
+        merged = merging.merge([existing(source) for source in sources], into, dry_run=dry_run)
+        warn(merged.unreadable)
+        if not as_json:
+            changes_view.show_merge(Screen(sys.stdout), into.root, merged, dry_run=dry_run)
+    finish(merged.exit_code, changes_view.merge_data(into.root, merged, dry_run=dry_run) if as_json else None)
+
+
+@app.command(epilog="Example: nbxtune prune --dry-run")
+def prune(store: options.Store = None, dry_run: DryRun = False, as_json: options.Json = False) -> None:
+    """Drop the stale and the revoked entries."""
+    from nbxtune.report import changes_view
+    from nbxtune.store import prune as pruning
+
+    with reporting_errors(as_json):
+        chosen = existing(store) if store else in_force(None)
+        pruned = pruning.prune(chosen, dry_run=dry_run)
+        warn(pruned.unreadable)
+        if not as_json:
+            changes_view.show_prune(Screen(sys.stdout), chosen.root, pruned, dry_run=dry_run)
+    finish(0, changes_view.prune_data(chosen.root, pruned, dry_run=dry_run) if as_json else None)

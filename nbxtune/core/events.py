@@ -33,6 +33,10 @@ class Outcome(StrEnum):
     REGRESSED = "regressed"
     REVOKED = "revoked"
 
+    @property
+    def fails_the_run(self) -> bool:
+        return self in _FAILING
+
 
 _FAILING = (Outcome.UNSTORED, Outcome.FAILED, Outcome.UNFINISHED, Outcome.REGRESSED, Outcome.REVOKED)
 
