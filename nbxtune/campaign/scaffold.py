@@ -1,0 +1,60 @@
+"""`init`: the files of a campaign to start from."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from nbxtune.campaign import json_schema
+from nbxtune.core.errors import UsageError, did_you_mean
+
+STARTER = "starter"
+
+_HERE = Path(__file__).parent
+_SCHEMA = "campaign.schema.json"
+
+
+def bundled() -> dict[str, Path]:
+    """A wheel carries a copy of what a checkout keeps at its top."""
+    folder = _HERE / "bundled" if (_HERE / "bundled").is_dir() else _HERE.parent.parent / "campaigns"
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def write(name: str, folder: Path) -> list[Path]:
+    """Writes all the files or none, and returns them, the campaign first."""
+    files = {folder / file: content for file, content in _contents(name.removesuffix(".yaml")).items()}
+    # Campaigns in one folder share it.
+    if os.path.lexists(folder / _SCHEMA):
+        files.pop(folder / _SCHEMA, None)
+    if taken := [str(file) for file in files if os.path.lexists(file)]:
+        raise UsageError(
+            f"Nothing was written, since {' and '.join(taken)} {'are' if taken[1:] else 'is'} already there. "
+            "Name another folder with --out."
+        )
+    written: list[Path] = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, content in files.items():
+            with open(file, "xb") as stream:
+                written.append(file)
+                stream.write(content)
+    except OSError as error:
+        for file in written:
+            file.unlink()
+        raise UsageError(
+            f"Cannot write in {folder}: {error.strerror}. Name another folder with --out."
+        ) from None
+    return written
+
+
+def _contents(name: str) -> dict[str, bytes]:
+    if name == STARTER:
+        return {
+            "starter.yaml": (_HERE / "starter" / "starter.yaml").read_bytes(),
+            "starter.py": (_HERE / "starter" / "starter.py.in").read_bytes(),
+            _SCHEMA: json_schema.render().encode(),
+        }
+    if name not in (campaigns := bundled()):
+        hint = did_you_mean(name, [STARTER, *campaigns])
+        raise UsageError(f"There is no bundled campaign {name!r}. {hint} A folder is named with --out.")
+    return {campaigns[name].name: campaigns[name].read_bytes()}

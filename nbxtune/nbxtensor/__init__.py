@@ -1,0 +1,1 @@
+"""Winners of neurobrix's own kernels, in the format that its engine loads."""

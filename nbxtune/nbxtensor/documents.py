@@ -1,0 +1,120 @@
+"""Builds nbxtensor's files from witnessed launches, and has neurobrix's own validator read each."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbxtune.core.plan import KernelPlan, KeyPlan
+from nbxtune.core.trials import INTERPRETER
+from nbxtune.launch import interpreter, wrappers
+from nbxtune.nbxtensor.export import Export, Job, UnstatableError
+from nbxtune.nbxtensor.witness import Witnessed, witness
+from nbxtune.runner.ledger import fingerprint_of, what_changed
+from nbxtune.store.entry import Entry
+from nbxtune.workers.kernel_code import KernelCode
+
+_FORMAT = "nbx-autotune-certified/2"
+# Those of neurobrix's profiles. Its validator refuses a file that states any other.
+_TOLERANCES = {"fp16": 2e-2, "bf16": 4e-2, "fp32": 1e-4, "fp64": 1e-8}
+
+
+def compile_documents(jobs: list[Job], root: Path, author: str) -> Export:
+    if jobs[0][0].device == INTERPRETER:
+        interpreter.mend()
+    export = Export()
+    codes: dict[tuple[Path, str], KernelCode] = {}
+
+    def code_of(plan: KernelPlan) -> KernelCode:
+        if (place := (plan.campaign_file, plan.name)) not in codes:
+            codes[place] = KernelCode(plan)
+        return codes[place]
+
+    # Before any code runs, since running may alter what is fingerprinted.
+    changes = [_change_in(entry, plan, code_of) for entry, plan, _ in jobs]
+    for (entry, plan, key_plan), change in zip(jobs, changes, strict=True):
+        try:
+            if change:
+                raise UnstatableError(change)
+            _add(export, root, author, entry, code_of(plan), key_plan)
+        except UnstatableError as error:
+            export.refused.append((entry, str(error)))
+        except Exception as error:
+            export.refused.append((entry, f"it could not be run again ({type(error).__name__}: {error})"))
+    return export
+
+
+def _change_in(entry: Entry, plan: KernelPlan, code_of: Callable[[KernelPlan], KernelCode]) -> str | None:
+    change = what_changed(entry, fingerprint_of(plan, code_of(plan).facts(), entry.key.dtype))
+    return change and f"{change} since it was proven. Sweep it again"
+
+
+def _add(export: Export, root: Path, author: str, entry: Entry, code: KernelCode, key_plan: KeyPlan) -> None:
+    name, tuner = _own_tuner(code.function)
+    engine = importlib.import_module("neurobrix.kernels.autotune_certified")
+    is_rehearsal = entry.device == INTERPRETER
+    # No card has this profile, so none is ever served a rehearsal's winner.
+    if not (place := ("cpu", "interpreter") if is_rehearsal else engine.active_profile()):
+        raise UnstatableError(f"neurobrix has no profile for {entry.device}")
+    seen = witness(code, tuner, entry.config, key_plan.timed, torch.device("cpu" if is_rehearsal else "cuda"))
+    dtype = engine.output_dtype(tuner, seen.key)
+    if dtype not in _TOLERANCES:
+        raise UnstatableError(f"neurobrix has no tolerance for an output in {dtype}")
+    file = engine.file_for(*place, name, dtype, root)
+    head = {"format": _FORMAT, "vendor": place[0], "profile": place[1], "kernel": name, "dtype": dtype}
+    stated = {
+        repr(seen.key): {"config": seen.config, "proof": _proof(entry, seen, dtype, author), "excluded": []}
+    }
+    # One bad entry would void the whole file.
+    if problems := engine.validate({**head, "entries": stated}, file, tuner):
+        raise UnstatableError(f"neurobrix's validator refuses it: {problems[0]}")
+    entries = export.documents.setdefault(file, {**head, "entries": {}})["entries"]
+    if repr(seen.key) in entries:
+        raise UnstatableError(f"another entry has taken neurobrix's key {seen.key}")
+    entries |= stated
+
+
+def _own_tuner(function: Any) -> tuple[str, Any]:
+    module = str(getattr(function, "__module__", ""))
+    is_own = module.startswith("neurobrix.")
+    tuner = is_own and wrappers.autotuner(getattr(sys.modules[module], function.__name__, None))
+    if not tuner:
+        raise UnstatableError("its kernel is not one that neurobrix tunes, so neurobrix would never load it")
+    return f"{module}.{function.__name__}", tuner
+
+
+def _proof(entry: Entry, seen: Witnessed, dtype: str, author: str) -> dict[str, Any]:
+    is_rehearsal = entry.device == INTERPRETER
+    timing = entry.timing
+    times = {"best_ms": entry.time_us / 1e3, "second_ms": timing.runner_up_us and timing.runner_up_us / 1e3}
+    return {
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "engine_version": author,
+        "backend": {
+            "triton": entry.triton,
+            "name": "interpreter" if is_rehearsal else "hip" if torch.version.hip else "cuda",
+        },
+        "shape": list(seen.key),
+        "deviation": seen.deviation,
+        "tolerance": _TOLERANCES[dtype],
+        "oracle": "fp64: the campaign's reference, in torch",
+        "machine": {"device": {"name": entry.device, "memory_mb": None if is_rehearsal else _memory_mb()}},
+        "built": {"gpu": not is_rehearsal, "how": f"launched on {entry.device}", "fallback": None},
+        **({} if is_rehearsal else times),
+    }
+
+
+@functools.cache
+def _memory_mb() -> int:
+    """As neurobrix reads it. It serves an entry only to cards of that size, and torch's figure is lower."""
+    cards = importlib.import_module("neurobrix.core.prism.autodetect").detect_hardware()["devices"]
+    if not cards:
+        raise UnstatableError("neurobrix cannot read this card's memory, and would serve it to none")
+    return int(cards[0]["memory_mb"])

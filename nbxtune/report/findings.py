@@ -1,0 +1,194 @@
+"""What a run's records add up to, for every format of report."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nbxtune.core.estimate import Estimate
+from nbxtune.core.events import CandidateResult, Outcome
+from nbxtune.core.keys import Config, describe
+from nbxtune.core.text import count
+from nbxtune.core.trials import INTERPRETER
+from nbxtune.core.verdicts import Verdict
+from nbxtune.report.run_record import KeyRecord, RunRecord
+
+REHEARSAL = "This was a rehearsal in Triton's interpreter: its checks are real, and its times mean nothing."
+
+_RANKED = (Verdict.WON, Verdict.BEATEN, Verdict.SLOW)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One value of one parameter."""
+
+    value: str
+    cost: float
+    """The best time with this value over the best with any, as a geomean over the keys that tried it."""
+    keys: int
+    wins: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    settings: list[Setting]
+
+    @property
+    def weight(self) -> float:
+        """What its worst value costs, even with the others tuned around it."""
+        return max(setting.cost for setting in self.settings)
+
+
+@dataclass(frozen=True)
+class Excluded:
+    verdict: Verdict
+    reason: str
+    candidates: list[tuple[KeyRecord, CandidateResult]]
+
+
+class Findings:
+    """Of a whole run's keys, or of one kernel's."""
+
+    def __init__(self, name: str, keys: Sequence[KeyRecord]) -> None:
+        self.name, self.keys = name, keys
+        self.gain = geomean(record.result.gain for record in keys)
+        self.against_library = geomean(map(against_library, keys))
+        self.with_library = sum(against_library(record) is not None for record in keys)
+        self.behind_library = sum(record.result.loses_to_library for record in keys)
+        self.failures = [record for record in keys if record.result.outcome.fails_the_run]
+        self.candidates = sum(len(record.candidates) for record in keys)
+        self.excluded = sum(bool(c.exclusion) for record in keys for c in record.candidates)
+        self.compile_s = sum(record.compile_s for record in keys)
+
+    @property
+    def outcomes(self) -> str:
+        tally = Counter(outcome_of(record) for record in self.keys)
+        return ", ".join(f"{number:,} {outcome}" for outcome, number in tally.most_common())
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        steps: dict[str, float] = defaultdict(float)
+        for record in self.keys:
+            for step, spent in record.seconds.items():
+                steps[step] += spent
+        return dict(steps)
+
+    @cached_property
+    def rankings(self) -> list[list[tuple[float, Config]]]:
+        """For each key, its correct candidates' times, the fastest first."""
+        return [_ranking(record) for record in self.keys]
+
+    @property
+    def exclusions(self) -> list[Excluded]:
+        groups: dict[tuple[Verdict, str], list[tuple[KeyRecord, CandidateResult]]] = defaultdict(list)
+        for record in self.keys:
+            for candidate in record.candidates:
+                if candidate.exclusion:
+                    groups[candidate.verdict, candidate.exclusion.reason].append((record, candidate))
+        found = [Excluded(*cause, candidates) for cause, candidates in groups.items()]
+        return sorted(found, key=lambda group: -len(group.candidates))
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """Those with a choice of values, the weightiest first."""
+        costs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for ranking in self.rankings:
+            best: dict[tuple[str, object], float] = {}
+            for time_us, config in ranking:
+                for setting in config.items():
+                    best.setdefault(setting, time_us / ranking[0][0])
+            for (name, value), cost in best.items():
+                costs[name][str(value)].append(cost)
+        wins = Counter(
+            (name, str(value))
+            for record, ranking in zip(self.keys, self.rankings, strict=True)
+            for name, value in (record.result.config or {}).items()
+            if ranking
+        )
+        found = [
+            Parameter(
+                name,
+                [
+                    Setting(value, geomean(values[value]) or 1.0, len(values[value]), wins[name, value])
+                    for value in sorted(values, key=lambda text: (len(text) if text.isdecimal() else 0, text))
+                ],
+            )
+            for name, values in costs.items()
+            if len(values) > 1
+        ]
+        return sorted(found, key=lambda parameter: -parameter.weight)
+
+
+def by_kernel(run: RunRecord) -> list[Findings]:
+    """Unlike cards' times are kept apart."""
+    has_several_devices = len({record.device for record in run.keys}) > 1
+    groups: dict[str, list[KeyRecord]] = defaultdict(list)
+    for record in run.keys:
+        groups[record.result.key.kernel + (f" on {record.device}" if has_several_devices else "")].append(
+            record
+        )
+    return [Findings(name, keys) for name, keys in groups.items()]
+
+
+def is_rehearsal(run: RunRecord) -> bool:
+    return INTERPRETER in run.device
+
+
+def verdict_of(run: RunRecord, whole: Findings) -> str:
+    if whole.failures:
+        return f"{len(whole.failures):,} of {count(len(run.keys), 'key')} failed"
+    if run.exit_code in (None, 130):
+        return "unfinished"
+    return "passed" if run.exit_code == 0 else "failed"
+
+
+def outcome_of(record: KeyRecord) -> str:
+    """A winner with no oracle behind it must never pass for a certified one."""
+    is_agreed = record.entry is not None and record.entry.is_served and record.entry.status != "certified"
+    remarks = [*(["agreed"] if is_agreed else []), *(["partial"] if record.result.partial else [])]
+    return f"{record.result.outcome} ({', '.join(remarks)})" if remarks else str(record.result.outcome)
+
+
+def why_failed(record: KeyRecord) -> str:
+    result = record.result
+    return result.reason or ("it has no winner" if result.outcome == Outcome.FAILED else str(result.outcome))
+
+
+def label_of(record: KeyRecord) -> str:
+    """The key without its kernel."""
+    return f"{record.result.key.dtype} {record.result.key.sizes}".rstrip()
+
+
+def exclusion_of(candidate: CandidateResult) -> str:
+    return f"{describe(candidate.config)}: {candidate.exclusion}"
+
+
+def against_library(record: KeyRecord) -> float | None:
+    """The library's time over the winner's."""
+    result = record.result
+    return result.baseline_us / result.time_us if result.baseline_us and result.time_us else None
+
+
+def geomean(ratios: Iterable[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio and 0 < ratio < math.inf]
+    return statistics.geometric_mean(known) if known else None
+
+
+def format_ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _ranking(record: KeyRecord) -> list[tuple[float, Config]]:
+    if len(record.candidates) < 2:
+        return []
+    timed = [
+        (Estimate.of(candidate.samples_us).us, candidate.config)
+        for candidate in record.candidates
+        if candidate.samples_us and candidate.verdict in _RANKED
+    ]
+    return sorted((pair for pair in timed if 0 < pair[0] < math.inf), key=lambda pair: pair[0])
