@@ -120,7 +120,10 @@ def _export_for_neurobrix(store: Store, entries: list[Entry], root: Path) -> boo
         for (kernel, why), number in refusals.items()
     )
     if not done.documents:
-        raise UsageError("No entry can be stated truthfully in nbxtensor's format. Try --format python.")
+        raise UsageError(
+            "No entry can be stated truthfully in nbxtensor's format, which is for neurobrix's own kernels. "
+            "For others, use --format python."
+        )
     for file, document in done.documents.items():
         Screen(sys.stdout).line(f"Wrote {file}: {count(len(document['entries']), 'entry', 'entries')}")
     return not done.refused

@@ -57,13 +57,13 @@ def export(store: Store, entries: Sequence[Entry], root: Path, version: str) -> 
 def _job(store: Store, entry: Entry) -> Job:
     if entry.status != "certified" or entry.proof.against != "reference":
         raise UnstatableError("it is not certified against an fp64 reference")
-    if (entry.device, entry.triton) != (discovery.device_name(), discovery.triton_version()):
-        raise UnstatableError(
-            f"its proof has to be made anew, on {entry.device} with Triton {entry.triton}. Export it there"
-        )
     if importlib.util.find_spec("neurobrix") is None:
         raise UnstatableError(
             "the format is only for neurobrix's own kernels, and neurobrix is not installed"
+        )
+    if (entry.device, entry.triton) != (discovery.device_name(), discovery.triton_version()):
+        raise UnstatableError(
+            f"its proof has to be made anew, on {entry.device} with Triton {entry.triton}. Export it there"
         )
     file = store.campaign_file(entry)
     planned = file.is_file() and load_key(
