@@ -40,6 +40,9 @@ _MEANINGS = {
     "on_fault": "Whether a sweep goes on after a fault.",
 }
 
+# pydantic leaves a bound that follows a validator under its own name, which editors would ignore.
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum"}
+
 
 class _Plain(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -47,7 +50,8 @@ class _Plain(GenerateJsonSchema):
 
 
 def render() -> str:
-    schema = CampaignFields.model_json_schema(schema_generator=_Plain)
+    text = json.dumps(CampaignFields.model_json_schema(schema_generator=_Plain))
+    schema = json.loads(text, object_hook=lambda part: {_BOUNDS.get(word, word): part[word] for word in part})
     for part in (schema, *schema["$defs"].values()):
         # These are the classes' names and docstrings, which are not meant for users.
         part.pop("title", None)

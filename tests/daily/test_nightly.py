@@ -1,0 +1,90 @@
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+
+from tests.support import REPOSITORY
+
+WORKFLOW = REPOSITORY / ".github" / "workflows" / "nightly.yml"
+GOES_ON_AFTER_FAILURE = ("always()", "!cancelled()")
+
+
+class Nights:
+    """A repository with the starter campaign, its remote, and a `gh` that notes what it is asked."""
+
+    def __init__(self, project):
+        self._project, self._number = project, 0
+        self.checkout = project.folder / "checkout"
+        project.run("init", "--out", self.checkout)
+        self.asked = project.folder / "gh.log"
+        programs = {
+            "nbxtune": f'exec {shlex.quote(sys.executable)} -m nbxtune "$@"',
+            "gh": f'echo "$@" >> {shlex.quote(str(self.asked))}',
+        }
+        for name, script in programs.items():
+            project.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
+        self.git("init -q --bare ../remote.git")
+        self.git("init -q -b main")
+        self.git("remote add origin ../remote.git")
+        self.git("add .")
+        self.git("-c user.name=test -c user.email=test@example.invalid commit -q -m Start")
+
+    def git(self, words):
+        return self._project.run(*words.split(), command=["git"], cwd=self.checkout).out
+
+    def run(self):
+        """Every shell step but the install. Returns the names of those that failed."""
+        self._number += 1
+        self.temp = self._project.folder / f"night-{self._number}"
+        self.summary = self._project.write(self.temp / "summary.md", "")
+        self.asked.write_text("")
+        workflow = yaml.safe_load(WORKFLOW.read_text())
+        env = workflow["env"] | {
+            "CAMPAIGNS": "*.yaml",
+            "DEVICE": "cpu",
+            "PATH": f"{self._project.folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "RUNNER_TEMP": str(self.temp),
+            "GITHUB_STEP_SUMMARY": str(self.summary),
+            "GITHUB_REF_NAME": "main",
+        }
+        failed = []
+        for step in workflow["jobs"]["tune"]["steps"]:
+            is_due = not failed or any(word in step.get("if", "") for word in GOES_ON_AFTER_FAILURE)
+            if "run" in step and step.get("id") != "install" and is_due:
+                bash = ["bash", "-eo", "pipefail", "-c"]
+                ran = self._project.run(step["run"], command=bash, env=env, cwd=self.checkout, expect=None)
+                print(ran.text)
+                failed += [step["name"]] if ran.code else []
+        return failed
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_actionlint_accepts_the_workflow():
+    config = REPOSITORY / ".github" / "actionlint.yaml"
+    linted = subprocess.run(["actionlint", "-config-file", config, WORKFLOW], capture_output=True, text=True)
+    assert linted.returncode == 0, linted.stdout + linted.stderr
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_three_nights_with_the_starter_a_first_a_quiet_and_a_bad_one(project):
+    nights = Nights(project)
+    assert nights.run() == []
+    offered = nights.git("--git-dir ../remote.git ls-tree -r --name-only nbxtune/nightly results")
+    assert len(offered.splitlines()) == 2 and "pr create" in nights.asked.read_text()
+    assert "2 added" in (nights.temp / "body.md").read_text()
+    page = (nights.temp / "nightly" / "sweep.html").read_text()
+    assert page.count("<b>certified</b>") == 2 and "times mean nothing" in page
+
+    assert nights.run() == []
+    assert nights.asked.read_text() == "" and nights.git("status --porcelain results") == ""
+    assert "2 held" in nights.summary.read_text() and "2 current" in nights.summary.read_text()
+
+    project.edit("checkout/starter.py", "squares += values * values", "squares = values * values")
+    assert nights.run() == ["Certify", "Sweep"]
+    assert ElementTree.parse(nights.temp / "nightly" / "certify.xml").getroot().get("failures") != "0"
+    assert "now revoked" in (nights.temp / "body.md").read_text()
