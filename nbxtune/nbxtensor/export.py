@@ -48,7 +48,7 @@ def export(store: Store, entries: Sequence[Entry], root: Path, version: str) -> 
             refused.append((entry, str(error)))
     done = _witness_apart(jobs, root, version) if jobs else Export()
     for file in done.documents:
-        _require_ours(file)
+        require_ours(file)
     for file, document in done.documents.items():
         deliver(json.dumps(document, indent=1) + "\n", file)
     return Export(done.documents, [*refused, *done.refused])
@@ -96,7 +96,7 @@ def _witness(jobs: list[Job], root: Path, version: str) -> Export:
     return compile_documents(jobs, root, f"{AUTHOR} {version}")
 
 
-def _require_ours(file: Path) -> None:
+def require_ours(file: Path) -> None:
     if not file.exists():
         return
     try:

@@ -126,17 +126,16 @@ class Findings:
 
 def by_kernel(run: RunRecord) -> list[Findings]:
     """Unlike cards' times are kept apart."""
-    has_several_devices = len({record.device for record in run.keys}) > 1
+    is_mixed = len({(record.device, record.triton) for record in run.keys}) > 1
     groups: dict[str, list[KeyRecord]] = defaultdict(list)
     for record in run.keys:
-        groups[record.result.key.kernel + (f" on {record.device}" if has_several_devices else "")].append(
-            record
-        )
+        place = f" on {record.device}, Triton {record.triton}" if is_mixed else ""
+        groups[record.result.key.kernel + place].append(record)
     return [Findings(name, keys) for name, keys in groups.items()]
 
 
 def is_rehearsal(run: RunRecord) -> bool:
-    return INTERPRETER in run.device
+    return any(INTERPRETER in device for device, _ in run.devices)
 
 
 def verdict_of(run: RunRecord, whole: Findings) -> str:

@@ -36,7 +36,7 @@ def _opening(run: RunRecord, whole: Findings) -> Iterator[str]:
     command = run.command if run.command.isalpha() else "run"
     yield f"## nbxtune {command}: {findings.verdict_of(run, whole)}"
     facts = [
-        f"{_code(run.device)} with Triton {_code(run.triton)}" if run.device else "",
+        *(f"{_code(device)} with Triton {_code(triton)}" for device, triton in run.devices),
         f"{count(len(run.keys), 'key')}: {whole.outcomes or 'none'}",
         f"{count(whole.candidates, 'candidate')}, {whole.excluded:,} excluded" if whole.candidates else "",
         format_duration(run.seconds),

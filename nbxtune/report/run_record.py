@@ -41,8 +41,8 @@ class RunRecord:
     name: str
     command: str = "run"
     began: str = ""
-    device: str = ""
-    triton: str = ""
+    devices: list[tuple[str, str]] = field(default_factory=list)
+    """Each kind of card, with its Triton."""
     remark: str = ""
     keys: list[KeyRecord] = field(default_factory=list)
     notices: list[tuple[Tag | None, str]] = field(default_factory=list)
@@ -112,7 +112,7 @@ def read_run(journal: Path) -> RunRecord:
     if whole_lines and not events:
         raise UsageError(f"{journal} is not a run's journal. Name a run's directory.")
     run.keys += _never_begun(run, journal.with_name("results.json"))
-    run.keys.sort(key=lambda record: (record.device, record.result.key.order))
+    run.keys.sort(key=lambda record: (record.device, record.triton, record.result.key.order))
     return run
 
 
@@ -135,8 +135,8 @@ def _take(run: RunRecord, event: dict[str, Any], journal: Path) -> None:
         raise UsageError(f"{journal} was written by a newer nbxtune. Upgrade nbxtune to report it.")
     run.seconds = max(run.seconds, at)
     if kind == "RunStarted":
-        fields = [event["device"], event["triton"], event["remark"]]
-        run.device, run.triton, run.remark = from_data(list[str], fields)
+        device, triton, run.remark = from_data(list[str], [event["device"], event["triton"], event["remark"]])
+        run.devices.append((device, triton))
         run.startup_s = run.startup_s or at
     elif kind == "Notice":
         run.notices.append((event["tag"] and Tag(event["tag"]), from_data(str, event["text"])))
@@ -157,10 +157,11 @@ def _key_record(run: RunRecord, event: dict[str, Any]) -> KeyRecord:
         for judged in filter(None, (candidate, candidate["exclusion"])):
             judged["verdict"] = Verdict(judged["verdict"])
     finished = from_data(KeyFinished, event)
+    device, triton = run.devices[0] if run.devices else ("", "")
     return KeyRecord(
         finished.result,
-        from_data(str, result.get("device") or run.device),
-        from_data(str, result.get("triton") or run.triton),
+        from_data(str, result.get("device") or device),
+        from_data(str, result.get("triton") or triton),
         finished.candidates,
         finished.seconds,
         from_data(float, event.get("compile_s") or 0.0),
@@ -169,10 +170,10 @@ def _key_record(run: RunRecord, event: dict[str, Any]) -> KeyRecord:
 
 def _never_begun(run: RunRecord, results: Path) -> list[KeyRecord]:
     """Keys that the run did not reach are in its results, and not in its journal."""
-    seen = {record.result.key for record in run.keys}
+    seen = {(record.device, record.triton, record.result.key) for record in run.keys}
     try:
         rows = json.loads(results.read_bytes())["keys"] if run.exit_code is not None else []
         records = [_key_record(run, {"result": row}) for row in rows]
     except (OSError, *_DAMAGE):
         return []
-    return [record for record in records if record.result.key not in seen]
+    return [record for record in records if (record.device, record.triton, record.result.key) not in seen]

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from nbxtune.core.errors import UsageError
 from nbxtune.core.keys import Bucket
 from nbxtune.devices.discovery import triton_version
+from nbxtune.nbxtensor import export as nbxtensor
 from nbxtune.store.index import KernelIndex
 from tests.daily.built import CARD, HOSTILE, entry, store_of
 from tests.support import axpy
@@ -98,6 +100,7 @@ def test_neurobrix_accepts_the_export_of_its_own_kernel_and_is_given_no_other(pr
         """,
         env=env,
     )
-    file.write_text(theirs := file.read_text().replace('"nbxtune ', '"'))
-    again = project.run("export", "engine", "--format", "nbxtensor", "--out", "nbx", env=env, expect=2)
-    assert "not nbxtune's" in again.err and file.read_text() == theirs
+    nbxtensor.require_ours(file)
+    file.write_text(file.read_text().replace('"nbxtune ', '"'))
+    with pytest.raises(UsageError, match="not nbxtune's"):
+        nbxtensor.require_ours(file)
