@@ -31,6 +31,7 @@ _MEANINGS = {
     "timing": "cold flushes L2 before each sample, and warm does not.",
     "deterministic": "Whether repeated launches must agree bit for bit.",
     "rehearsal": "Fields that replace the kernel's own where there is no GPU.",
+    "captured": "Launches that `nbxtune capture` recorded, in place of a call and its inputs.",
     "slow": "How many times slower than the best, or than the oracle, a launch may be.",
     "compile_timeout": "Such as 90s or 2m.",
     "launch_timeout": "Such as 500ms or 30s.",

@@ -1,4 +1,4 @@
-"""Builds nbxtensor's files from witnessed launches, and has neurobrix's own validator read each."""
+"""Builds nbxtensor's files from winners launched anew, and has neurobrix's own validator read each."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from nbxtune.core.plan import KernelPlan, KeyPlan
-from nbxtune.core.trials import INTERPRETER
+from nbxtune.core.trials import INTERPRETER, DeviceInfo
 from nbxtune.launch import interpreter, wrappers
 from nbxtune.nbxtensor.export import Export, Job, UnstatableError
-from nbxtune.nbxtensor.witness import Witnessed, witness
+from nbxtune.nbxtensor.relaunch import Relaunch, relaunch
 from nbxtune.runner.ledger import fingerprint_of, what_changed
 from nbxtune.store.entry import Entry
+from nbxtune.workers.host_code import HostCode
 from nbxtune.workers.kernel_code import KernelCode
 
 _FORMAT = "nbx-autotune-certified/2"
@@ -27,14 +28,15 @@ _TOLERANCES = {"fp16": 2e-2, "bf16": 4e-2, "fp32": 1e-4, "fp64": 1e-8}
 
 
 def compile_documents(jobs: list[Job], root: Path, author: str) -> Export:
-    if jobs[0][0].device == INTERPRETER:
+    device = DeviceInfo(jobs[0][0].device, jobs[0][0].triton)
+    if device.is_rehearsal:
         interpreter.mend()
     export = Export()
     codes: dict[tuple[Path, str], KernelCode] = {}
 
     def code_of(plan: KernelPlan) -> KernelCode:
         if (place := (plan.campaign_file, plan.name)) not in codes:
-            codes[place] = KernelCode(plan)
+            codes[place] = HostCode(plan, device)
         return codes[place]
 
     # Before any code runs, since running may alter what is fingerprinted.
@@ -63,7 +65,9 @@ def _add(export: Export, root: Path, author: str, entry: Entry, code: KernelCode
     # No card has this profile, so none is ever served a rehearsal's winner.
     if not (place := ("cpu", "interpreter") if is_rehearsal else engine.active_profile()):
         raise UnstatableError(f"neurobrix has no profile for {entry.device}")
-    seen = witness(code, tuner, entry.config, key_plan.timed, torch.device("cpu" if is_rehearsal else "cuda"))
+    seen = relaunch(
+        code, tuner, entry.config, key_plan.timed, torch.device("cpu" if is_rehearsal else "cuda")
+    )
     dtype = engine.output_dtype(tuner, seen.key)
     if dtype not in _TOLERANCES:
         raise UnstatableError(f"neurobrix has no tolerance for an output in {dtype}")
@@ -90,7 +94,7 @@ def _own_tuner(function: Any) -> tuple[str, Any]:
     return f"{module}.{function.__name__}", tuner
 
 
-def _proof(entry: Entry, seen: Witnessed, dtype: str, author: str) -> dict[str, Any]:
+def _proof(entry: Entry, seen: Relaunch, dtype: str, author: str) -> dict[str, Any]:
     is_rehearsal = entry.device == INTERPRETER
     timing = entry.timing
     times = {"best_ms": entry.time_us / 1e3, "second_ms": timing.runner_up_us and timing.runner_up_us / 1e3}

@@ -46,7 +46,7 @@ def export(store: Store, entries: Sequence[Entry], root: Path, version: str) -> 
             jobs.append(_job(store, entry))
         except UnstatableError as error:
             refused.append((entry, str(error)))
-    done = _witness_apart(jobs, root, version) if jobs else Export()
+    done = _relaunch_apart(jobs, root, version) if jobs else Export()
     for file in done.documents:
         require_ours(file)
     for file, document in done.documents.items():
@@ -71,14 +71,16 @@ def _job(store: Store, entry: Entry) -> Job:
     )
     if not planned:
         raise UnstatableError(f"its campaign, {file}, is gone or no longer describes it")
+    if planned[0].captured:
+        raise UnstatableError("it is of a captured launch. Give its kernel a `call` and `inputs`")
     return entry, *planned
 
 
-def _witness_apart(jobs: list[Job], root: Path, version: str) -> Export:
+def _relaunch_apart(jobs: list[Job], root: Path, version: str) -> Export:
     """In a process of its own, as all users' code is run."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_witness, jobs, root, version).result()
+            return pool.submit(_relaunch, jobs, root, version).result()
         except BrokenProcessPool:
             raise NbxtuneError(
                 "The process that ran the winners died, and nothing was written. "
@@ -86,7 +88,7 @@ def _witness_apart(jobs: list[Job], root: Path, version: str) -> Export:
             ) from None
 
 
-def _witness(jobs: list[Job], root: Path, version: str) -> Export:
+def _relaunch(jobs: list[Job], root: Path, version: str) -> Export:
     # Ctrl-C is for the parent to report.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if jobs[0][0].device == INTERPRETER:

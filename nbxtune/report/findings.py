@@ -148,7 +148,7 @@ def verdict_of(run: RunRecord, whole: Findings) -> str:
 
 def outcome_of(record: KeyRecord) -> str:
     """A winner with no oracle behind it must never pass for a certified one."""
-    is_agreed = record.entry is not None and record.entry.is_served and record.entry.status != "certified"
+    is_agreed = record.entry is not None and record.entry.proof.status == "agreed"
     remarks = [*(["agreed"] if is_agreed else []), *(["partial"] if record.result.partial else [])]
     return f"{record.result.outcome} ({', '.join(remarks)})" if remarks else str(record.result.outcome)
 

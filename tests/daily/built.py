@@ -32,6 +32,10 @@ def entry(n=1, kernel="c/k", **changes):
     return replace(usual, **changes)
 
 
+def agreed(n=1, **changes):
+    return entry(n, status="agreed", proof=Proof("application", 0, 4e-3, ({"n": 1},)), **changes)
+
+
 def store_of(root, *entries):
     """Unlike `Store.update`, it neither syncs nor retires what overlaps."""
     store = Store(root)

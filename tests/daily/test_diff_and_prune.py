@@ -1,5 +1,5 @@
 from nbxtune.store.entry import Measurement, Proof
-from tests.daily.built import HOSTILE, entry, files_in, store_of
+from tests.daily.built import HOSTILE, agreed, entry, files_in, store_of
 
 
 def compared(project, old, new, *flags, expect):
@@ -20,7 +20,7 @@ def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project):
         entry(4, time_us=70.0, config={"BLOCK": 128, "num_warps": 4}),
         entry(5, time_us=112.0),
         entry(6, time_us=104.0),
-        entry(7, time_us=130.0),
+        agreed(7),
         entry(8),
     ]
     ran = compared(project, old, new, "--json", expect=1)
@@ -30,7 +30,7 @@ def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project):
         3: ["slower"],
         4: ["faster", "config changed"],
         5: ["too close to call"],
-        7: ["slower"],
+        7: ["weakened"],
         8: ["added"],
     }
     assert ran.json["unchanged"] == 1
@@ -80,7 +80,13 @@ def test_diff_does_not_pass_a_store_that_it_cannot_read(project):
 
 
 def test_prune_drops_the_stale_and_revoked_and_nothing_else(project):
-    store_of(project.store, entry(1), entry(2, status="stale"), entry(3, status="revoked", device="Other"))
+    store_of(
+        project.store,
+        entry(1),
+        agreed(4),
+        entry(2, status="stale"),
+        entry(3, status="revoked", device="Other"),
+    )
     project.write("store/broken.json", "{")
     project.write("store/kept by hand.json", entry(1, status="stale").dumps())
     before = files_in(project.store)

@@ -12,7 +12,7 @@ from nbxtune.core.keys import Bucket
 from nbxtune.devices.discovery import triton_version
 from nbxtune.nbxtensor import export as nbxtensor
 from nbxtune.store.index import KernelIndex
-from tests.daily.built import CARD, HOSTILE, entry, store_of
+from tests.daily.built import CARD, HOSTILE, agreed, entry, store_of
 from tests.support import axpy
 
 NEUROBRIX = os.environ.get("NBXTUNE_TEST_NEUROBRIX")
@@ -36,6 +36,7 @@ def test_the_python_module_answers_as_the_store_does_without_nbxtune(project):
         entry(Bucket(1, 4), **here, config={"BLOCK": 1, "MODE": HOSTILE, "num_stages": 5}),
         entry(Bucket(5, 16), **here, config={"BLOCK": 2}, where=limits),
         entry(17, **here, status="revoked"),
+        agreed(20, **here),
         entry(18, triton="1.0"),
         entry(19, **here, device=HOSTILE),
     )
@@ -47,12 +48,14 @@ def test_the_python_module_answers_as_the_store_does_without_nbxtune(project):
         found = [tuned.lookup("c/k", dtype="torch.float16", device={CARD!r}, n=n) for n in range(21)]
         assert isinstance(found[1], triton.Config) and found[1].num_stages == 5
         assert tuned.lookup("c/k", dtype="fp32", device={CARD!r}, n=1) is None
+        table = tuned.TABLES[{CARD!r}, triton.__version__, "c/k"]
+        assert [winner.status for winner in table] == ["certified", "certified", "agreed"]
         print(json.dumps([config and config.kwargs for config in found]))
     """)
     index = KernelIndex(store, CARD, triton_version(), "c/k")
     served = [index.find("fp16", {"n": n}) for n in range(21)]
     assert [config and config["BLOCK"] for config in ran.json] == [e and e.config["BLOCK"] for e in served]
-    assert sum(map(bool, served)) == 9 and ran.json[1]["MODE"] == HOSTILE
+    assert sum(map(bool, served)) == 10 and ran.json[1]["MODE"] == HOSTILE
 
 
 def test_an_entry_cannot_put_code_in_the_module(project):
@@ -64,8 +67,9 @@ def test_an_entry_cannot_put_code_in_the_module(project):
 
 def test_what_cannot_be_exported_is_refused(project):
     assert "Nothing to export" in project.run("export", expect=2).err
-    store_of(project.store, entry())
-    assert "truthfully" in project.run("export", "--format", "nbxtensor", "--out", "nbx", expect=2).err
+    store_of(project.store, entry(), agreed(kernel="app/k"))
+    said = project.run("export", "--format", "nbxtensor", "--out", "nbx", expect=2).err
+    assert "app/k: it is not certified" in said and "No entry can be stated truthfully" in said
     assert not (project.folder / "nbx").exists()
 
 

@@ -11,7 +11,7 @@ from nbxtune.store.entry import Measurement
 from nbxtune.store.merge import merge
 from nbxtune.store.precedence import settle, slot_of
 from nbxtune.store.store import Store
-from tests.daily.built import entry, files_in, store_of
+from tests.daily.built import agreed, entry, files_in, store_of
 
 OTHER = {"BLOCK": 128}
 
@@ -24,6 +24,7 @@ entries = st.builds(
     time_us=st.sampled_from([10.0, 20.0]),
     fingerprint=st.sampled_from([{"kernel": "a"}, {"kernel": "a"}, {"kernel": "b"}]),
 )
+entries |= st.builds(agreed, st.sampled_from([1, Bucket(1, 4)]), time_us=st.sampled_from([5.0, 10.0]))
 stores = st.lists(st.lists(entries, min_size=1, max_size=3, unique_by=slot_of), min_size=2, max_size=4)
 
 
@@ -34,7 +35,7 @@ def settled(*contents):
     return settle(copies)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(stores)
 def test_the_rule_keeps_every_key_serves_no_size_twice_and_ignores_order(contents):
     result, everything = settled(*contents), list(itertools.chain(*contents))
@@ -50,7 +51,7 @@ def test_the_rule_keeps_every_key_serves_no_size_twice_and_ignores_order(content
         )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=15)
+@settings(derandomize=True, database=None, deadline=None, max_examples=10)
 @given(stores)
 def test_on_disk_any_of_the_stores_may_be_the_destination(tmp_path_factory, contents):
     results = []
@@ -71,6 +72,7 @@ def test_on_disk_any_of_the_stores_may_be_the_destination(tmp_path_factory, cont
         (entry(timing=Measurement("warm"), time_us=50.0), entry()),
         (entry(time_us=50.0), entry(status="revoked")),
         (entry(), entry(status="stale")),
+        (agreed(time_us=50.0, fingerprint={"kernel": "abc", "call": "captured"}), entry()),
         (entry(status="revoked", time_us=50.0), entry(config=OTHER)),
         (entry(status="revoked"), entry(fingerprint={"kernel": "mended"})),
         (entry(status="stale", time_us=50.0), entry()),

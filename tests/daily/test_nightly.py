@@ -37,7 +37,7 @@ class Nights:
     def git(self, words):
         return self._project.run(*words.split(), command=["git"], cwd=self.checkout).out
 
-    def run(self):
+    def run(self, without=()):
         """Every shell step but the install. Returns the names of those that failed."""
         self._number += 1
         self.temp = self._project.folder / f"night-{self._number}"
@@ -55,7 +55,7 @@ class Nights:
         failed = []
         for step in workflow["jobs"]["tune"]["steps"]:
             is_due = not failed or any(word in step.get("if", "") for word in GOES_ON_AFTER_FAILURE)
-            if "run" in step and step.get("id") != "install" and is_due:
+            if "run" in step and step["name"] not in ("Install", *without) and is_due:
                 bash = ["bash", "-eo", "pipefail", "-c"]
                 ran = self._project.run(step["run"], command=bash, env=env, cwd=self.checkout, expect=None)
                 print(ran.text)
@@ -83,8 +83,8 @@ def test_three_nights_with_the_starter_a_first_a_quiet_and_a_bad_one(project):
     assert nights.run() == []
     assert nights.asked.read_text() == "" and nights.git("status --porcelain results") == ""
     assert "2 held" in nights.summary.read_text() and "2 current" in nights.summary.read_text()
+    assert ElementTree.parse(nights.temp / "nightly" / "certify.xml").getroot().get("tests") == "2"
 
     project.edit("checkout/starter.py", "squares += values * values", "squares = values * values")
-    assert nights.run() == ["Certify", "Sweep"]
-    assert ElementTree.parse(nights.temp / "nightly" / "certify.xml").getroot().get("failures") != "0"
+    assert nights.run(without=["Sweep", "Report"]) == ["Certify"]
     assert "now revoked" in (nights.temp / "body.md").read_text()

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from nbxtune.core.events import Notice, Outcome
 from nbxtune.core.verdicts import Tag
 from nbxtune.report import findings, markdown, run_record
-from tests.daily.built import HOSTILE, entry, raced, run_of, without_winner
+from tests.daily.built import HOSTILE, agreed, entry, raced, run_of, store_of, without_winner
 
 
 @pytest.fixture
@@ -51,6 +51,14 @@ def test_in_markdown_users_text_is_only_ever_code(project, eventful):
     holding = [token for token in tokens if "onerror" in token.content or "@d" in token.content]
     assert len(holding) >= 5
     assert all(token.type == "code_inline" and "| `a` [b](c) @d" in token.content for token in holding)
+
+
+def test_an_agreed_winner_is_shown_as_such(project):
+    store_of(project.store, agreed(1), entry(2))
+    run = run_of(project.folder / "runs", [raced(agreed(1)), raced(entry(2))])
+    page = project.run("report", run, "--format", "html").out
+    assert "1 tuned (agreed), 1 tuned" in page
+    assert (page.count("<b>agreed</b>"), page.count("certified")) == (1, 1)
 
 
 def test_markdown_fits_a_pull_request_however_large_the_run(tmp_path):

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def test_an_upgrade_from_one_real_triton_to_another(project):
     project.run(*sweep, env=tritons[old])
     (before,) = project.entries()
     untouched = project.snapshot()
-    project.run("merge", "store", "--store", "before")
+    shutil.copytree(project.store, project.folder / "before")
     assert before["triton"] == old
     assert project.python(LOOK_UP, env=tritons[new]).out.strip() == "None"
 

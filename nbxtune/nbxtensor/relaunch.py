@@ -11,16 +11,18 @@ from nbxtune.core.dtypes import dtype_name
 from nbxtune.core.keys import Config
 from nbxtune.core.plan import Problem
 from nbxtune.launch import wrappers
+from nbxtune.launch.forms import final_arguments
 from nbxtune.launch.steering import Steering
+from nbxtune.launch.tracing import default_options
 from nbxtune.nbxtensor.export import UnstatableError
 from nbxtune.proof import trees
 from nbxtune.workers.kernel_code import KernelCode
 
-OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 @dataclass(frozen=True)
-class Witnessed:
+class Relaunch:
     key: tuple[Any, ...]
     """As neurobrix spells it: the tuner's key values, then each tensor's dtype."""
     config: dict[str, Any]
@@ -28,32 +30,37 @@ class Witnessed:
     """The largest error over the reference's largest magnitude."""
 
 
-def witness(
+def relaunch(
     code: KernelCode, tuner: Any, config: Config, problem: Problem, device: torch.device
-) -> Witnessed:
+) -> Relaunch:
     inputs = code.inputs(problem, device)
     wide = trees.map_tensors(
         lambda x: x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True), inputs
     )
-    watched = [*wrappers.tunable_names(tuner), *OPTIONS]
-    with Steering(code.function, code.values_for_launch(config), watched=watched) as steering:
+    values = code.values_for_launch(config, inputs)
+    launches = []
+
+    def see(kernel: Any, _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        if wrappers.python_function(kernel) is code.function:
+            launches.append(default_options(kernel) | final_arguments(kernel, args, kwargs, values))
+
+    with Steering(code.function, values, code.others, witness=see):
         result = code.host_call(config, inputs)()
-    if len(steering.seen) != 1:
+    if len(launches) != 1:
         raise UnstatableError("its call does not launch the kernel exactly once")
-    assert code.reference is not None
-    expected = code.reference(wide)
+    expected = code.run_reference(wide)
     if not (isinstance(result, torch.Tensor) and isinstance(expected, torch.Tensor)):
         raise UnstatableError("its call does not return one tensor")
-    (launch,) = steering.seen
+    (launch,) = launches
     tensors = [launch[name] for name in tuner.arg_names if isinstance(launch.get(name), torch.Tensor)]
     key = (*(launch[name] for name in tuner.keys), *(dtype_name(tensor.dtype) for tensor in tensors))
     deviation = (result.double() - expected).abs().max() / expected.abs().max()
-    return Witnessed(key, _as_launched(tuner, config, launch), float(deviation))
+    return Relaunch(key, _as_launched(tuner, config, launch), float(deviation))
 
 
 def _as_launched(tuner: Any, config: Config, launch: dict[str, Any]) -> dict[str, Any]:
     """All that the tuner sets, whether the campaign tuned it or not."""
     names = dict.fromkeys(name for live in tuner.configs for name in live.kwargs)
-    if foreign := config.keys() - {*names, *OPTIONS}:
+    if foreign := config.keys() - {*names, *_OPTIONS}:
         raise UnstatableError(f"neurobrix's tuner does not set {', '.join(sorted(foreign))}")
-    return {"kwargs": {name: launch[name] for name in names}, **{name: launch.get(name) for name in OPTIONS}}
+    return {"kwargs": {name: launch[name] for name in names}, **{name: launch.get(name) for name in _OPTIONS}}
