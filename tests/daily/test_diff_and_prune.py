@@ -2,17 +2,17 @@ from nbxtune.store.entry import Measurement, Proof
 from tests.daily.built import HOSTILE, agreed, entry, files_in, store_of
 
 
-def compared(project, old, new, *flags, expect):
+def compared(project, nbxtune, old, new, *flags, expect):
     store_of(project.folder / "old", *old)
     store_of(project.folder / "new", *new)
-    return project.run("diff", "old", "new", *flags, expect=expect)
+    return nbxtune("diff", "old", "new", *flags, expect=expect)
 
 
 def changes(ran):
     return {each["key"]["n"]: each["changes"] for each in ran.json["differences"]}
 
 
-def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project):
+def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project, nbxtune):
     old = [entry(n) for n in range(1, 8)]
     new = [
         entry(2, status="revoked", reason=HOSTILE),
@@ -23,7 +23,7 @@ def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project):
         agreed(7),
         entry(8),
     ]
-    ran = compared(project, old, new, "--json", expect=1)
+    ran = compared(project, nbxtune, old, new, "--json", expect=1)
     assert changes(ran) == {
         1: ["removed"],
         2: ["removed"],
@@ -34,19 +34,19 @@ def test_diff_names_each_kind_of_change_and_gates_on_the_bad_ones(project):
         8: ["added"],
     }
     assert ran.json["unchanged"] == 1
-    shown = project.run("diff", "old", "new", expect=1).out
+    shown = nbxtune("diff", "old", "new", expect=1).out
     assert "slower: c/k fp16 n=3: 100 us -> 130 us (+30%)" in shown and "BLOCK 64 -> 128" in shown
     assert "\x1b" not in shown and "\x00" not in shown
 
 
-def test_diff_passes_what_is_added_faster_or_within_the_limit(project):
+def test_diff_passes_what_is_added_faster_or_within_the_limit(project, nbxtune):
     new = [entry(1, time_us=130.0), entry(2, time_us=50.0), entry(3)]
-    ran = compared(project, [entry(1), entry(2)], new, "--max-slowdown", "50%", "--json", expect=0)
+    ran = compared(project, nbxtune, [entry(1), entry(2)], new, "--max-slowdown", "50%", "--json", expect=0)
     assert changes(ran) == {2: ["faster"], 3: ["added"]}
-    assert project.run("diff", "new", "new").out == "No change in 3 entries.\n"
+    assert nbxtune("diff", "new", "new").out == "No change in 3 entries.\n"
 
 
-def test_times_that_say_nothing_of_each_other_are_not_compared(project):
+def test_times_that_say_nothing_of_each_other_are_not_compared(project, nbxtune):
     old = [
         entry(1),
         entry(2),
@@ -61,22 +61,22 @@ def test_times_that_say_nothing_of_each_other_are_not_compared(project):
         entry(4, timing=Measurement("cold", control_us=45), time_us=150.0),
         entry(5, proof=Proof("reference", 0, 1, ({"n": 2},)), time_us=900.0),
     ]
-    shown = compared(project, [*old, entry(5)], new, expect=0).out
+    shown = compared(project, nbxtune, [*old, entry(5)], new, expect=0).out
     assert "1 added, 5 unchanged" in shown and shown.count("not compared") == 3
 
 
-def test_a_new_tritons_entry_is_held_against_the_newest_before_it(project):
+def test_a_new_tritons_entry_is_held_against_the_newest_before_it(project, nbxtune):
     old = [entry(1, triton="3.9.0", time_us=300.0), entry(1, triton="3.10.0"), entry(2)]
     new = [*old[:2], entry(1, triton="3.11.0", time_us=200.0), entry(2, triton="3.11.0")]
-    ran = compared(project, old, new, "--json", expect=1)
+    ran = compared(project, nbxtune, old, new, "--json", expect=1)
     assert changes(ran) == {1: ["slower", "Triton changed"], 2: ["Triton changed"]}
 
 
-def test_diff_does_not_pass_a_store_that_it_cannot_read(project):
+def test_diff_does_not_pass_a_store_that_it_cannot_read(project, nbxtune):
     store_of(project.folder / "old", entry(1))
-    assert "no store at nwe" in project.run("diff", "old", "nwe", expect=2).err
+    assert "no store at nwe" in nbxtune("diff", "old", "nwe", expect=2).err
     project.write("new/broken.json", "{")
-    assert "broken.json" in project.run("diff", "new", "old", expect=2).err
+    assert "broken.json" in nbxtune("diff", "new", "old", expect=2).err
 
 
 def test_prune_drops_the_stale_and_revoked_and_nothing_else(project):

@@ -18,10 +18,10 @@ from tests.support import axpy
 NEUROBRIX = os.environ.get("NBXTUNE_TEST_NEUROBRIX")
 
 
-def test_no_cell_of_the_csv_is_a_formula(project):
+def test_no_cell_of_the_csv_is_a_formula(project, nbxtune):
     names = ["=1+1/k", "+a/k", "-a/k", "@a/k", " =a/k", "\t=a/k", "a;=b/k", f"c/{HOSTILE}"]
     store_of(project.store, *(entry(kernel=name) for name in names), entry(status="stale"))
-    rows = list(csv.DictReader(io.StringIO(project.run("export").out)))
+    rows = list(csv.DictReader(io.StringIO(nbxtune("export").out)))
     assert len(rows) == len(names) + 1
     assert not any(re.search(r"(^|;)\s*[=+@-]", cell) for row in rows for cell in row.values())
     (row,) = (row for row in rows if row["kernel"] == "c/k")
@@ -58,17 +58,17 @@ def test_the_python_module_answers_as_the_store_does_without_nbxtune(project):
     assert sum(map(bool, served)) == 10 and ran.json[1]["MODE"] == HOSTILE
 
 
-def test_an_entry_cannot_put_code_in_the_module(project):
+def test_an_entry_cannot_put_code_in_the_module(project, nbxtune):
     store_of(project.store, entry(where=("__import__('os').getpid()",)))
     kept = project.write("tuned.py", "# as it was")
-    assert "damaged" in project.run("export", "--out", kept, expect=2).err
+    assert "damaged" in nbxtune("export", "--out", kept, expect=2).err
     assert kept.read_text() == "# as it was"
 
 
-def test_what_cannot_be_exported_is_refused(project):
-    assert "Nothing to export" in project.run("export", expect=2).err
+def test_what_cannot_be_exported_is_refused(project, nbxtune):
+    assert "Nothing to export" in nbxtune("export", expect=2).err
     store_of(project.store, entry(), agreed(kernel="app/k"))
-    said = project.run("export", "--format", "nbxtensor", "--out", "nbx", expect=2).err
+    said = nbxtune("export", "--format", "nbxtensor", "--out", "nbx", expect=2).err
     assert "app/k: it is not certified" in said and "No entry can be stated truthfully" in said
     assert not (project.folder / "nbx").exists()
 

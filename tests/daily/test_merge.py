@@ -115,21 +115,21 @@ def test_merge_joins_stores_keeps_campaigns_findable_and_changes_no_source(proje
     assert project.snapshot() == written
 
 
-def test_unreadable_entries_are_named_and_never_overwritten(project):
+def test_unreadable_entries_are_named_and_never_overwritten(project, nbxtune):
     store_of(project.folder / "a", entry(1), entry(2))
     project.write("a/torn.json", "{")
     store_of(project.store, entry(1))
     (damaged,) = project.entry_files()
     damaged.write_text("<<<<<<< HEAD")
-    ran = project.run("merge", "a", expect=1)
+    ran = nbxtune("merge", "a", expect=1)
     assert ran.err.count(damaged.name) == 1 and "torn.json" in ran.err
     assert damaged.read_text() == "<<<<<<< HEAD"
     assert Store(project.store).list().entries == [entry(2)]
 
 
-def test_a_missing_or_nested_source_stops_the_merge_before_it_writes(project):
+def test_a_missing_or_nested_source_stops_the_merge_before_it_writes(project, nbxtune):
     store_of(project.folder / "a", entry(1))
-    assert "no store at b" in project.run("merge", "a", "b", expect=2).err
+    assert "no store at b" in nbxtune("merge", "a", "b", expect=2).err
     assert not project.store.exists()
     shutil.copytree(project.folder / "a", project.store / "inner")
-    assert "inside the other" in project.run("merge", "store/inner", expect=2).err
+    assert "inside the other" in nbxtune("merge", "store/inner", expect=2).err

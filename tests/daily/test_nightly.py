@@ -52,14 +52,15 @@ class Nights:
             "GITHUB_STEP_SUMMARY": str(self.summary),
             "GITHUB_REF_NAME": "main",
         }
-        failed = []
+        failed, self.log = [], ""
         for step in workflow["jobs"]["tune"]["steps"]:
             is_due = not failed or any(word in step.get("if", "") for word in GOES_ON_AFTER_FAILURE)
             if "run" in step and step["name"] not in ("Install", *without) and is_due:
                 bash = ["bash", "-eo", "pipefail", "-c"]
                 ran = self._project.run(step["run"], command=bash, env=env, cwd=self.checkout, expect=None)
-                print(ran.text)
+                self.log += ran.text
                 failed += [step["name"]] if ran.code else []
+        print(self.log)
         return failed
 
 
@@ -79,11 +80,12 @@ def test_three_nights_with_the_starter_a_first_a_quiet_and_a_bad_one(project):
     assert "2 added" in (nights.temp / "body.md").read_text()
     page = (nights.temp / "nightly" / "sweep.html").read_text()
     assert page.count("<b>certified</b>") == 2 and "times mean nothing" in page
+    assert ElementTree.parse(nights.temp / "nightly" / "sweep.xml").getroot().get("tests") == "2"
+    assert nights.summary.read_text().startswith("## nbxtune sweep: passed")
 
-    assert nights.run() == []
+    assert nights.run(without=["Report"]) == []
     assert nights.asked.read_text() == "" and nights.git("status --porcelain results") == ""
-    assert "2 held" in nights.summary.read_text() and "2 current" in nights.summary.read_text()
-    assert ElementTree.parse(nights.temp / "nightly" / "certify.xml").getroot().get("tests") == "2"
+    assert "2 held" in nights.log and "2 current" in nights.log
 
     project.edit("checkout/starter.py", "squares += values * values", "squares = values * values")
     assert nights.run(without=["Sweep", "Report"]) == ["Certify"]

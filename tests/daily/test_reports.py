@@ -23,12 +23,12 @@ def eventful(project):
     return run_of(project.folder / "results/runs", events, faults=1, never_begun=[entry(5).key])
 
 
-def junit(project, *arguments):
-    return ElementTree.fromstring(project.run("report", *arguments, "--format", "junit").out)
+def junit(nbxtune, *arguments):
+    return ElementTree.fromstring(nbxtune("report", *arguments, "--format", "junit").out)
 
 
-def test_junit_has_a_case_for_each_key_and_one_for_a_run_in_trouble(project, eventful):
-    suites = junit(project)
+def test_junit_has_a_case_for_each_key_and_one_for_a_run_in_trouble(nbxtune, eventful):
+    suites = junit(nbxtune)
     cases = {case.get("name"): case[0].tag for case in suites.iter("testcase")}
     assert {name: tag for name, tag in cases.items() if len(name) < 10} == {
         "fp16 n=1": "system-out",
@@ -53,10 +53,10 @@ def test_in_markdown_users_text_is_only_ever_code(project, eventful):
     assert all(token.type == "code_inline" and "| `a` [b](c) @d" in token.content for token in holding)
 
 
-def test_an_agreed_winner_is_shown_as_such(project):
+def test_an_agreed_winner_is_shown_as_such(project, nbxtune):
     store_of(project.store, agreed(1), entry(2))
     run = run_of(project.folder / "runs", [raced(agreed(1)), raced(entry(2))])
-    page = project.run("report", run, "--format", "html").out
+    page = nbxtune("report", run, "--format", "html").out
     assert "1 tuned (agreed), 1 tuned" in page
     assert (page.count("<b>agreed</b>"), page.count("certified")) == (1, 1)
 
@@ -67,15 +67,15 @@ def test_markdown_fits_a_pull_request_however_large_the_run(tmp_path):
     assert len(text) < 60_000 and "And 875 more" in text and "Left out for length" in text
 
 
-def test_the_latest_run_is_reported_even_if_it_was_killed_in_mid_line(project, eventful):
+def test_the_latest_run_is_reported_even_if_it_was_killed_in_mid_line(project, nbxtune, eventful):
     lines = (eventful / "journal.jsonl").read_text().splitlines(keepends=True)
     project.write("results/runs/29990101-000000-sweep-x/journal.jsonl", "".join(lines[:2]) + lines[2][:90])
     eventful.joinpath("journal.jsonl").touch()
-    suites = junit(project)
+    suites = junit(nbxtune)
     assert [case.get("name") for case in suites.iter("testcase")] == ["fp16 n=1", "the run"]
     assert "has no end" in suites.find(".//error").text and "1 line" in suites.find(".//error").text
     empty = project.write("empty/journal.jsonl", "")
-    assert "unfinished" in project.run("report", empty, "--format", "html").out
+    assert "unfinished" in nbxtune("report", empty, "--format", "html").out
 
 
 def test_findings_rank_the_parameters_and_keep_unlike_cards_apart(tmp_path):
@@ -103,5 +103,5 @@ def test_findings_rank_the_parameters_and_keep_unlike_cards_apart(tmp_path):
         (["--out", "sound.py/report.html"], "Cannot write"),
     ],
 )
-def test_mistakes_are_named(project, eventful, arguments, said):
-    assert said in project.run("report", *arguments, expect=2).err
+def test_mistakes_are_named(nbxtune, eventful, arguments, said):
+    assert said in nbxtune("report", *arguments, expect=2).err
