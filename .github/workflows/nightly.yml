@@ -93,7 +93,8 @@ jobs:
             > "$RUNNER_TEMP/diff.txt" 2>&1 || true
           head -c 50000 "$RUNNER_TEMP/diff.txt" | sed 's/^/    /' > "$RUNNER_TEMP/body.md"
           title="Update the tuned configs"
-          git -c user.name=nbxtune -c user.email=nbxtune@users.noreply.github.com commit -q -m "$title"
+          git -c user.name='github-actions[bot]' \
+            -c user.email='41898282+github-actions[bot]@users.noreply.github.com' commit -q -m "$title"
           git push -q --force origin "HEAD:refs/heads/$BRANCH"
           open=$(gh pr list --head "$BRANCH" --state open --json number --jq '.[0].number // empty')
           if [ -n "$open" ]; then
