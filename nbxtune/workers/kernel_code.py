@@ -63,6 +63,8 @@ class KernelCode(abc.ABC):
 
     def __init__(self, plan: KernelPlan, device: DeviceInfo) -> None:
         self.plan = plan
+        # First, since a library may keep hold of a kernel's `run` as it is imported.
+        intercept.install()
         self.kernel: Any = imports.load(plan.kernel, plan.campaign_file) if plan.kernel else None
         if plan.kernel and not wrappers.is_kernel(self.kernel):
             plan.kernel.source.fail(
@@ -75,7 +77,6 @@ class KernelCode(abc.ABC):
         )
         self.refusals = refusal_classes(plan)
         self._winners = plan.store and StoredWinners(plan.store, device.name, device.triton)
-        intercept.install()
 
     @abc.abstractmethod
     def facts(self) -> KernelFacts: ...
