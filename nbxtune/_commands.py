@@ -19,6 +19,7 @@ from nbxtune.store.settings import PathLike, absolute
 
 if TYPE_CHECKING:
     from nbxtune.core.forecast import Forecast
+    from nbxtune.runner.sites import Site
     from nbxtune.workers.nursery import Nursery
 
 Paths = PathLike | Iterable[PathLike]
@@ -34,6 +35,8 @@ def sweep(
     fresh: bool = False,
     budget: str | float | None = None,
     jobs: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    ray: bool | str | None = None,
     search: str | None = None,
     config: str | Config | None = None,
     replay: PathLike | None = None,
@@ -45,6 +48,7 @@ def sweep(
 
     A bad argument, campaign or store raises `NbxtuneError`. All else shows in the result's `exit_code`.
     The tagged lines go to `console`, or else to standard output.
+    `shard` is "2/4" or (2, 4). `ray` is a cluster's address, or True for a cluster on this machine.
     """
     began = time.monotonic()
     if not (files := _files(campaigns)) and replay is None:
@@ -52,13 +56,15 @@ def sweep(
     if search not in (None, "exhaustive", "guided"):
         raise UsageError(f"Unknown search {search!r}. Use exhaustive or guided.")
     budget_s = None if budget is None else _read("--budget", parse_duration_s, budget)
+    if replay is not None and _address(ray):
+        raise UsageError("--replay starts no workers, so it cannot run on Ray. Leave out --ray.")
     with contextlib.ExitStack() as stack:
-        nursery = None if replay is not None else stack.enter_context(_workers(discovery.choose(device)))
+        site = None if replay is not None else stack.enter_context(_site(device, _address(ray)))
         from nbxtune.runner import selection
         from nbxtune.runner import sweep as runner
 
         options = runner.SweepOptions(
-            **_shared(store, out, only, seed),
+            **_shared(store, out, only, seed, shard, ray),
             device=device,
             keep_going=keep_going,
             jobs=jobs,
@@ -69,7 +75,7 @@ def sweep(
             config=selection.read_config(config) if isinstance(config, str) else config,
             replay=None if replay is None else Path(replay),
         )
-        return runner.sweep(files, options, nursery, stack.enter_context(_console(console, verbose)))
+        return runner.sweep(files, options, site, stack.enter_context(_console(console, verbose)))
 
 
 def certify(
@@ -81,6 +87,8 @@ def certify(
     keep_going: bool = False,
     max_slowdown: str | float = "10%",
     jobs: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    ray: bool | str | None = None,
     seed: int | None = None,
     verbose: bool = False,
     console: TextIO | None = None,
@@ -88,18 +96,18 @@ def certify(
     """Proves and times this device's entries again, as `nbxtune certify` does. It reports as `sweep` does."""
     began = time.monotonic()
     share = _read("--max-slowdown", parse_share, max_slowdown)
-    with _workers(discovery.choose(device)) as nursery, _console(console, verbose) as listener:
+    with _site(device, _address(ray)) as site, _console(console, verbose) as listener:
         from nbxtune.runner import certify as runner
 
         options = runner.CertifyOptions(
-            **_shared(store, out, only, seed),
+            **_shared(store, out, only, seed, shard, ray),
             device=device,
             keep_going=keep_going,
             jobs=jobs,
             began=began,
             max_slowdown=share,
         )
-        return runner.certify(_files(campaigns), options, nursery, listener)
+        return runner.certify(_files(campaigns), options, site, listener)
 
 
 def plan(campaigns: Paths, *, target: str | None, only: Iterable[str], jobs: int | None) -> Forecast:
@@ -110,6 +118,24 @@ def plan(campaigns: Paths, *, target: str | None, only: Iterable[str], jobs: int
         from nbxtune.runner import planning
 
         return planning.forecast(_files([campaigns]), tuple(only), nursery, jobs=jobs, compiling=bool(target))
+
+
+def _address(ray: bool | str | None) -> str | None:
+    return "local" if ray is True else None if ray is None or ray is False else str(ray).strip() or "local"
+
+
+@contextlib.contextmanager
+def _site(device: str, ray_address: str | None) -> Iterator[Site]:
+    if ray_address:
+        from nbxtune.runner.cluster.site import Cluster
+
+        with contextlib.closing(Cluster(ray_address, device)) as cluster:
+            yield cluster
+    else:
+        with _workers(discovery.choose(device)) as nursery:
+            from nbxtune.runner.sites import ThisMachine
+
+            yield ThisMachine(nursery)
 
 
 @contextlib.contextmanager
@@ -134,9 +160,18 @@ def _files(campaigns: Iterable[Paths]) -> list[Path]:
 
 
 def _shared(
-    store: PathLike | None, out: PathLike | None, only: str | Iterable[str], seed: int | None
+    store: PathLike | None,
+    out: PathLike | None,
+    only: str | Iterable[str],
+    seed: int | None,
+    shard: object,
+    ray: bool | str | None,
 ) -> dict[str, Any]:
+    from nbxtune.runner.shards import Shard
+
     return {
+        "shard": None if shard is None else Shard.read(shard),
+        "ray": _address(ray),
         "store": None if store is None else absolute(store),
         "out": None if out is None else Path(os.path.expanduser(out)),
         "only": (only,) if isinstance(only, str) else tuple(only),

@@ -9,14 +9,26 @@ Store = Annotated[Path | None, Option(metavar="DIR", help="The store. [default: 
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Where the run's journal goes. [default: results/runs]")
 ]
-Device = Annotated[str, Option(metavar="NAME", help="auto, cuda, cuda:N, or cpu for a rehearsal.")]
+Device = Annotated[
+    str, Option(metavar="NAME", help="auto, cuda (every card), cuda:0,2 (some), or cpu for a rehearsal.")
+]
+Shard = Annotated[
+    str | None, Option(metavar="I/N", help="Only the I-th of N even shares of the keys, from 1.")
+]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="[ADDRESS]", help="Run on the Ray cluster at HOST:PORT or auto; alone, start a local one."
+    ),
+]
 Only = Annotated[
     list[str] | None,
     Option(metavar="KEYS", help="Only these keys, such as 'gemm' or 'gemm fp16 M=1000'. Repeatable."),
 ]
 KeepGoing = Annotated[bool, Option("--keep-going", "-k", help="Go on after a fault, and still exit 3.")]
 Jobs = Annotated[
-    int | None, Option("--jobs", "-j", min=1, metavar="N", help="Worker processes. [default: one a core]")
+    int | None,
+    Option("--jobs", "-j", min=1, metavar="N", help="Worker processes a machine. [default: one a core]"),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random inputs and orders.")]
 Verbose = Annotated[

@@ -1,10 +1,12 @@
 """The commands that run kernels: sweep, certify and plan."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import nbxtune
 from nbxtune import _commands
@@ -18,7 +20,18 @@ app = typer.Typer()
 Campaigns = Annotated[list[Path] | None, Argument(metavar="CAMPAIGN...", show_default=False)]
 
 
-@app.command(epilog="Example: nbxtune sweep campaigns/sr.yaml --budget 10m --keep-going")
+class _WithBareRay(TyperCommand):
+    """typer has no option whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for place, (word, following) in enumerate(zip(args, [*args[1:], "-"], strict=False)):
+            is_campaign = following.endswith((".yaml", ".yml", ".json")) or os.path.isfile(following)
+            if word == "--ray" and (following.startswith("-") or is_campaign):
+                args[place] = "--ray=local"
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_WithBareRay, epilog="Example: nbxtune sweep campaigns/sr.yaml --budget 10m --keep-going")
 def sweep(
     campaigns: Campaigns = None,
     store: options.Store = None,
@@ -29,6 +42,8 @@ def sweep(
     fresh: Annotated[bool, Option("--fresh", help="Tune keys that are current too.")] = False,
     budget: Annotated[str | None, Option(metavar="TIME", help="End after this long, such as 10m.")] = None,
     jobs: options.Jobs = None,
+    shard: options.Shard = None,
+    ray: options.Ray = None,
     search: Annotated[
         str | None, Option(metavar="HOW", help="exhaustive or guided, whatever the campaign says.")
     ] = None,
@@ -54,6 +69,8 @@ def sweep(
             fresh=fresh,
             budget=budget,
             jobs=jobs,
+            shard=shard,
+            ray=ray,
             search=search,
             config=config,
             replay=replay,
@@ -64,7 +81,7 @@ def sweep(
     finish(result.exit_code, result.as_data() if as_json else None)
 
 
-@app.command(epilog="Example: nbxtune certify --max-slowdown 5%")
+@app.command(cls=_WithBareRay, epilog="Example: nbxtune certify --max-slowdown 5%")
 def certify(
     campaigns: Campaigns = None,
     store: options.Store = None,
@@ -76,6 +93,8 @@ def certify(
         str, Option(metavar="PERCENT", help="A winner this much slower has regressed.")
     ] = "10%",
     jobs: options.Jobs = None,
+    shard: options.Shard = None,
+    ray: options.Ray = None,
     seed: options.Seed = None,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
@@ -91,6 +110,8 @@ def certify(
             keep_going=keep_going,
             max_slowdown=max_slowdown,
             jobs=jobs,
+            shard=shard,
+            ray=ray,
             seed=seed,
             verbose=verbose,
             console=for_people(as_json),

@@ -57,6 +57,9 @@ class KeyResult:
     partial: bool = False
     verdicts: dict[str, int] = field(default_factory=dict)
     """How many candidates ended with each verdict."""
+    device: str = ""
+    triton: str = ""
+    """A run on unlike cards has a result for each key under each device and Triton."""
 
     @property
     def gain(self) -> float | None:
@@ -75,6 +78,7 @@ class KeyResult:
 class RunResult:
     command: Literal["sweep", "certify"]
     device: str
+    """Unlike cards' names are joined by ` + `."""
     store: Path | None
     """None where the run stores nothing."""
     run_directory: Path
@@ -83,6 +87,9 @@ class RunResult:
     interrupted: bool
     seconds: float
     unreadable_entries: int = 0
+    retired: tuple[str, ...] = ()
+    """The cards and nodes that failed, and whose keys went to others."""
+    shard: str | None = None
 
     @property
     def exit_code(self) -> int:
@@ -93,7 +100,10 @@ class RunResult:
 
     @property
     def verdicts(self) -> Counter[str]:
-        return sum((Counter(result.verdicts) for result in self.keys), Counter())
+        verdicts: Counter[str] = Counter()
+        for result in self.keys:
+            verdicts.update(result.verdicts)
+        return verdicts
 
     def as_data(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -111,9 +121,16 @@ class CandidateResult:
 
 @dataclass(frozen=True)
 class RunStarted:
+    """One for each kind of card, before all else."""
+
     device: str
     triton: str
     remark: str = ""
+    cards: tuple[str, ...] = ()
+
+
+def kind_label(device: str, triton: str) -> str:
+    return f"{device}, Triton {triton}"
 
 
 @dataclass(frozen=True)
@@ -139,6 +156,9 @@ class KeyFinished:
     oracle_us: float | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     """Where the device worker's time went."""
+    compile_s: float = 0.0
+    """The pool's time on the binaries that this key was the first to need."""
+    card: str = ""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from typing import Any, Literal
 from nbxtune.core.errors import UsageError
 from nbxtune.core.trials import INTERPRETER
 
+REHEARSAL = "a rehearsal, with real checks and meaningless times"
+
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _CARD_FILES = {
     "nvidia": (
@@ -32,28 +34,55 @@ class DeviceChoice:
     backend: str = ""
     """The name of Triton's backend for it."""
     index: int = 0
+    """The card that one worker opens."""
     target: str = ""
     """The absent card that an offline device stands for."""
     remark: str = ""
+    cards: tuple[int, ...] = ()
+    """The cards of the whole run. Empty: all that are visible, which only the driver can count."""
+
+
+def read_device(asked: str) -> tuple[Literal["auto", "cuda", "cpu"], tuple[int, ...]]:
+    """Reads `--device` into what it asks for, and the cards that it lists."""
+    word = asked.strip().lower()
+    if word in ("cpu", "interpreter", INTERPRETER):
+        return "cpu", ()
+    if word == "auto":
+        return "auto", ()
+    if not re.fullmatch(r"cuda(:[0-9]{1,4}( *, *(cuda:)?[0-9]{1,4})*)?", word):
+        raise UsageError(f"Unknown device {asked!r}. Use auto, cuda, cuda:N, cuda:N,M or cpu.")
+    cards = tuple(map(int, re.findall("[0-9]+", word)))
+    if len(set(cards)) < len(cards):
+        raise UsageError(f"--device {word} names a card twice. Name each once.")
+    return "cuda", cards
 
 
 def choose(asked: str) -> DeviceChoice:
-    """Reads `--device`."""
-    word = asked.strip().lower()
-    if word in ("cpu", "interpreter", INTERPRETER):
-        return DeviceChoice("interpreter", remark="a rehearsal, with real checks and meaningless times")
-    if not (card := re.fullmatch(r"auto|cuda(?::(\d+))?", word)):
-        raise UsageError(f"Unknown device {asked!r}. Use auto, cuda, cuda:N or cpu.")
+    """What `--device` means on this machine."""
+    word, cards = read_device(asked)
+    if word == "cpu":
+        return DeviceChoice("interpreter", remark=REHEARSAL)
     if backend := _present_backend():
-        return DeviceChoice("card", backend, int(card[1] or 0))
+        return DeviceChoice("card", backend, cards=cards or ((0,) if _has_one_card(backend) else ()))
     if word != "auto":
         raise UsageError(
-            f"--device {word}: no GPU is visible on this machine. "
+            f"--device {asked.strip()}: no GPU is visible on this machine. "
             "Use --device auto or cpu for a rehearsal in Triton's interpreter."
         )
-    return DeviceChoice(
-        "interpreter", remark="no GPU found, so this is a rehearsal, with real checks and meaningless times"
-    )
+    return DeviceChoice("interpreter", remark=f"no GPU found, so this is {REHEARSAL}")
+
+
+def _has_one_card(backend: str) -> bool:
+    """True only where that is plain without asking the driver."""
+    if backend != "nvidia":
+        return False
+    return "," not in os.environ.get(_VISIBILITY[0], ",") or len(glob.glob(_CARD_FILES[backend][0])) == 1
+
+
+def count_cards() -> int:
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def card_is_present() -> bool:

@@ -86,6 +86,12 @@ def _from_samples(data: Any, path: Path) -> Recording:
     return recording
 
 
+def _has_samples(event: Any, recording: Recording) -> bool:
+    """Of a run on unlike cards, the first kind's are replayed."""
+    kind = event["result"]["device"], event["result"]["triton"]
+    return kind == (recording.device, recording.triton) and any(c["samples_us"] for c in event["candidates"])
+
+
 def _from_journal(content: bytes) -> Recording:
     recording = Recording("", "", [])
     for line in content.splitlines():
@@ -94,9 +100,9 @@ def _from_journal(content: bytes) -> Recording:
         except ValueError:
             # A run that was killed may end in half a line.
             continue
-        if event["event"] == "RunStarted":
+        if event["event"] == "RunStarted" and not recording.device:
             recording.device, recording.triton = event["device"], event["triton"]
-        elif event["event"] == "KeyFinished" and any(c["samples_us"] for c in event["candidates"]):
+        elif event["event"] == "KeyFinished" and _has_samples(event, recording):
             recorded = RecordedKey(read_key(event["result"]), from_data(Shape, event["shape"]))
             for candidate in event["candidates"]:
                 verdict, times = (

@@ -15,12 +15,13 @@ from nbxtune.core.events import (
     Progress,
     RunResult,
     RunStarted,
+    kind_label,
 )
 from nbxtune.core.trials import INTERPRETER
 from nbxtune.core.verdicts import EXCLUDING, Tag
 from nbxtune.report import lines
 from nbxtune.report.screen import Screen
-from nbxtune.report.winners import LEGEND, show_winners
+from nbxtune.report.winners import LEGEND, REHEARSAL_LEGEND, show_winners
 
 _SHORT = {"refused": "ref", "footprint": "mem", "screen": "wrong"}
 
@@ -30,17 +31,17 @@ class RunConsole:
         self._screen = Screen(stream)
         self._lines = lines.KeyLines(verbose=verbose)
         self._bar: progress.Progress | None = None
+        self._kinds: list[tuple[str, str]] = []
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStarted):
-            self._say(
-                Tag.DEVICE, ": ".join(filter(None, (f"{event.device}, Triton {event.triton}", event.remark)))
-            )
+            self._kinds.append((event.device, event.triton))
+            self._say(Tag.DEVICE, lines.device(event))
         elif isinstance(event, Notice):
             self._say(event.tag, event.text)
         elif isinstance(event, KeyFinished):
             for tag, text in self._lines.of(event):
-                self._say(tag, text)
+                self._say(tag, self._whose(event.result) + text)
         elif isinstance(event, Progress):
             self._advance(event)
         else:
@@ -51,6 +52,9 @@ class RunConsole:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+    def _whose(self, result: KeyResult) -> str:
+        return f"{kind_label(result.device, result.triton)}: " if self._kinds[1:] else ""
 
     def _say(self, tag: Tag | None, text: str) -> None:
         if tag:
@@ -84,20 +88,27 @@ class RunConsole:
         screen = self._screen
         for key in result.keys if not result.interrupted and not result.faults else ():
             if key.outcome == Outcome.UNFINISHED:
-                screen.tagged(Tag.FAILED, f"{key.key}: {key.reason}")
-        if shown := [key for key in result.keys if key.outcome != Outcome.UNFINISHED]:
-            is_sweep = result.command == "sweep"
-            show_winners(
-                screen, shown, "excluded" if is_sweep else "verdict", _exclusions if is_sweep else _verdict
-            )
-            screen.line()
-            screen.paragraph(LEGEND, "dim")
-        for line in lines.against_library(result.keys) if result.device != INTERPRETER else ():
-            screen.paragraph(line)
+                screen.tagged(Tag.FAILED, f"{self._whose(key)}{key.key}: {key.reason}")
+        for kind, keys in lines.by_kind(result.keys).items():
+            if shown := [key for key in keys if key.outcome != Outcome.UNFINISHED]:
+                if self._kinds[1:]:
+                    screen.line()
+                    screen.paragraph(f"On {kind}", "bold cyan")
+                self._tabulate(shown, is_sweep=result.command == "sweep")
         if result.store:
             screen.line(f"Store: {result.store}")
         screen.line(f"Journal and log: {result.run_directory}")
         screen.tagged(Tag.SUMMARY, lines.summary(result))
+
+    def _tabulate(self, keys: list[KeyResult], *, is_sweep: bool) -> None:
+        screen, is_rehearsal = self._screen, keys[0].device == INTERPRETER
+        show_winners(
+            screen, keys, "excluded" if is_sweep else "verdict", _exclusions if is_sweep else _verdict
+        )
+        screen.line()
+        screen.paragraph(REHEARSAL_LEGEND if is_rehearsal else LEGEND, "dim")
+        for line in () if is_rehearsal else lines.against_library(keys):
+            screen.paragraph(line)
 
 
 def _verdict(result: KeyResult) -> str:

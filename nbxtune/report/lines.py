@@ -5,9 +5,17 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from nbxtune.core.events import CandidateResult, KeyFinished, KeyResult, Outcome, RunResult
+from nbxtune.core.events import (
+    CandidateResult,
+    KeyFinished,
+    KeyResult,
+    Outcome,
+    RunResult,
+    RunStarted,
+    kind_label,
+)
 from nbxtune.core.keys import describe
 from nbxtune.core.text import count
 from nbxtune.core.units import format_duration, format_time_us
@@ -15,6 +23,7 @@ from nbxtune.core.verdicts import EXCLUDING, Tag, Verdict
 
 Line = tuple[Tag | None, str]
 
+_CARDS_SHOWN = 8
 _SCREENED_SHOWN = 12
 _FASTER_LIBRARY_SHOWN = 8
 
@@ -22,13 +31,13 @@ _FASTER_LIBRARY_SHOWN = 8
 class KeyLines:
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
-        self._said_once: set[tuple[str, str]] = set()
+        self._said_once: set[tuple[str, ...]] = set()
 
     def of(self, event: KeyFinished) -> Iterator[Line]:
         key = event.result.key
         out = {verdict: [c for c in event.candidates if c.verdict == verdict] for verdict in EXCLUDING}
         for candidate in out[Verdict.REFUSED]:
-            if self._is_news(key.kernel, candidate.exclusion.reason if candidate.exclusion else ""):
+            if self._is_news(event.result, candidate.exclusion.reason if candidate.exclusion else ""):
                 yield Tag.REFUSED, _one(event, candidate)
         for tag, verdict, shown in (
             (Tag.FOOTPRINT, Verdict.FOOTPRINT, 0),
@@ -46,17 +55,33 @@ class KeyLines:
     def _outcome(self, result: KeyResult) -> Iterator[Line]:
         if result.outcome == Outcome.FAILED:
             yield Tag.FAILED, f"{result.key}: {result.reason}"
-        elif result.outcome == Outcome.SKIPPED and self._is_news(result.key.kernel, result.reason):
+        elif result.outcome == Outcome.SKIPPED and self._is_news(result, result.reason):
             yield None, f"Skipped {result.key}, and any like it: {result.reason}."
         elif result.outcome in (Outcome.TUNED, Outcome.REPLAYED, Outcome.TRIED, Outcome.UNSTORED):
             yield Tag.WINNER, _winner(result)
         elif result.outcome in (Outcome.RENEWED, Outcome.CARRIED, Outcome.TOO_CLOSE):
             yield None, f"{result.key}: {result.outcome}{f' ({result.reason})' if result.reason else ''}."
 
-    def _is_news(self, kernel: str, reason: str) -> bool:
-        is_news = self._verbose or (kernel, reason) not in self._said_once
-        self._said_once.add((kernel, reason))
+    def _is_news(self, result: KeyResult, reason: str) -> bool:
+        saying = (result.device, result.triton, result.key.kernel, reason)
+        is_news = self._verbose or saying not in self._said_once
+        self._said_once.add(saying)
         return is_news
+
+
+def device(event: RunStarted) -> str:
+    kind, cards = kind_label(event.device, event.triton), event.cards
+    if cards not in ((), ("cpu",)):
+        more = f" and {len(cards) - _CARDS_SHOWN} more" if cards[_CARDS_SHOWN:] else ""
+        kind += f", on {', '.join(cards[:_CARDS_SHOWN])}{more}"
+    return ": ".join(filter(None, (kind, event.remark)))
+
+
+def by_kind(results: Sequence[KeyResult]) -> dict[str, list[KeyResult]]:
+    kinds: dict[str, list[KeyResult]] = {}
+    for result in results:
+        kinds.setdefault(kind_label(result.device, result.triton), []).append(result)
+    return kinds
 
 
 def _one(event: KeyFinished, candidate: CandidateResult) -> str:
@@ -80,7 +105,7 @@ def _winner(result: KeyResult) -> str:
     return f"{result.key}: {describe(result.config or {})} ({', '.join(facts)})"
 
 
-def against_library(results: tuple[KeyResult, ...]) -> Iterator[str]:
+def against_library(results: Sequence[KeyResult]) -> Iterator[str]:
     rivalled = [(r.time_us / r.baseline_us, r) for r in results if r.time_us and r.baseline_us]
     if not rivalled:
         return
@@ -97,14 +122,22 @@ def against_library(results: tuple[KeyResult, ...]) -> Iterator[str]:
 
 
 def summary(result: RunResult) -> str:
-    outcomes = Counter(str(key.outcome) for key in result.keys)
-    parts = [f"{count(len(result.keys), 'key')}: {_tally(outcomes) or 'none'}"]
+    kinds = by_kind(result.keys)
+    parts = [
+        f"{count(len(keys), 'key')}{f' on {kind}' if len(kinds) > 1 else ''}: "
+        f"{_tally(Counter(str(key.outcome) for key in keys))}"
+        for kind, keys in kinds.items()
+    ] or ["0 keys: none"]
+    if result.shard:
+        parts.append(f"shard {result.shard}")
     if partial := sum(key.partial for key in result.keys):
         parts.append(f"{partial} from a partial search, which the next sweep continues")
     verdicts = result.verdicts
     if result.command == "sweep":
         timed = f"{count(verdicts.total(), 'candidate')}: {_tally(verdicts)}"
         parts.append(timed if verdicts else "nothing was timed")
+    if result.retired:
+        parts.append(f"retired {', '.join(result.retired)}")
     if result.faults:
         parts.append(count(result.faults, "fault"))
     if result.unreadable_entries:

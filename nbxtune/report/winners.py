@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nbxtune.core.events import KeyResult
 from nbxtune.core.keys import describe
+from nbxtune.core.trials import INTERPRETER
 from nbxtune.core.units import format_time_us
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
@@ -44,7 +45,7 @@ def _show_kernel(
             numeric=True,
         ),
         Column("gain", [f"{row.gain:.2f}x" if row.gain else "" for row in rows], numeric=True),
-        Column("lib", [_ratio(row.baseline_us, row.time_us) for row in rows], numeric=True),
+        Column("lib", [_against_library(row) for row in rows], numeric=True),
         Column("dev", [format_deviation(row.deviation) for row in rows], numeric=True),
         Column(last_title, [last_cell(row) for row in rows]),
     ]
@@ -58,8 +59,11 @@ def _aligned(titles: list[str], rows: list[list[str]]) -> tuple[str, list[str]]:
     return title, cells
 
 
-def _ratio(time_us: float | None, winner_us: float | None) -> str:
-    return f"{time_us / winner_us:.2f}x" if time_us and winner_us else ""
+def _against_library(row: KeyResult) -> str:
+    """Nothing in a rehearsal, where the library runs natively and the kernel is interpreted."""
+    if row.device == INTERPRETER or not row.baseline_us or not row.time_us:
+        return ""
+    return f"{row.baseline_us / row.time_us:.2f}x"
 
 
 def format_deviation(deviation: float | None) -> str:
@@ -69,3 +73,4 @@ def format_deviation(deviation: float | None) -> str:
 
 
 LEGEND = "gain, lib: the default's, the library's time over the winner's; dev: deviation"
+REHEARSAL_LEGEND = "gain: the default's time over the winner's; dev: deviation"

@@ -10,17 +10,20 @@ from nbxtune.campaign.load import load_campaigns, load_key
 from nbxtune.core.errors import StoreError
 from nbxtune.core.events import KeyFinished, KeyResult, Listener, Outcome, RunResult
 from nbxtune.core.keys import Key
-from nbxtune.core.trials import KernelFacts
+from nbxtune.core.plan import Campaign
+from nbxtune.core.trials import DeviceInfo, KernelFacts
 from nbxtune.rules.regression import DEFAULT_MAX_SLOWDOWN
-from nbxtune.runner.lanes import Job, run_jobs
+from nbxtune.runner.crew import Crew
+from nbxtune.runner.jobs import Job
+from nbxtune.runner.lanes import run_jobs
 from nbxtune.runner.ledger import Ledger
 from nbxtune.runner.retrial import Retrial
 from nbxtune.runner.run import Run, RunOptions
-from nbxtune.runner.selection import chosen_keys
+from nbxtune.runner.selection import chosen_keys, matching_keys
+from nbxtune.runner.sites import Site
 from nbxtune.store import settings
 from nbxtune.store.entry import Entry
 from nbxtune.store.store import Store
-from nbxtune.workers.nursery import Nursery
 
 
 @dataclass(frozen=True)
@@ -28,35 +31,60 @@ class CertifyOptions(RunOptions):
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN
 
 
-def certify(
-    files: Sequence[Path], options: CertifyOptions, nursery: Nursery, listener: Listener
-) -> RunResult:
-    rehearsal = nursery.choice.kind != "card"
+def certify(files: Sequence[Path], options: CertifyOptions, site: Site, listener: Listener) -> RunResult:
     store = Store(options.store or settings.directory())
-    named = {plan.name: c.file for c in load_campaigns(files, rehearsal=rehearsal) for plan, _ in c.kernels}
     listing = store.list()
+    # One entry stands for all that name the same campaign, since resolving a path is slow.
+    stored_files = map(store.campaign_file, {entry.campaign: entry for entry in listing.entries}.values())
+    sources = files or sorted(set(filter(Path.is_file, stored_files)))
+    site.prepare(sources, [store.root, options.runs_folder])
+    campaigns = load_campaigns(files, rehearsal=site.is_rehearsal)
+    named = {plan.name: campaign.file for campaign in campaigns for plan, _ in campaign.kernels}
     entries = [entry for entry in listing.entries if not files or entry.key.kernel in named]
-    if not entries:
+    in_shard: dict[str, bool] = {}
+    if options.shard:
+        # Which campaigns the store names depends on what it holds, so those are split one by one.
+        groups = [campaigns] if files else [load_campaigns([f], rehearsal=site.is_rehearsal) for f in sources]
+        in_shard = {key: is_in for group in groups for key, is_in in _split(group, options).items()}
+    may_be_empty = bool(in_shard) and not any(in_shard.values())
+    if not entries and not may_be_empty:
         raise StoreError(
             " ".join([*listing.unreadable, _nothing_in(store, "for these campaigns" if files else "")])
         )
-    run = Run("certify", options, nursery, listener)
-    run.total_keys = len(entries)
-    chosen: list[Entry] = []
+    run = Run("certify", options, site, listener)
+    chosen: dict[Crew, list[Entry]] = {}
     with run.ending_early():
-        run.start_workers()
-        chosen = _due(entries, run)
-        if not chosen:
-            raise StoreError(_nothing_in(store, f"for {run.device.name}"))
-        run.total_keys = len(chosen)
+        run.start_workers(len(entries))
+        due = {crew: _due(entries, crew.device) for crew in run.crews}
+        if not any(due.values()) and not may_be_empty:
+            raise StoreError(
+                _nothing_in(store, f"for {' or '.join(dict.fromkeys(c.device.name for c in due))}")
+            )
+        wanted = _wanted([entry.key for each in due.values() for entry in each], options, in_shard)
+        chosen = {crew: [entry for entry in each if entry.key in wanted] for crew, each in due.items()}
+        run.total_keys = sum(map(len, chosen.values()))
         for message in listing.unreadable:
             run.say(None, message)
-        run_jobs(run, _jobs(run, Ledger(run, store), chosen, named, options.max_slowdown))
-    results = {result.key: result for result in run.results}
-    keys = [
-        results.get(e.key) or KeyResult(e.key, Outcome.UNFINISHED, "the run ended first.") for e in chosen
-    ]
+        run_jobs(run, {c: _jobs(c, store, each, named, options.max_slowdown) for c, each in chosen.items()})
+    keys = [crew.result_of(e.key, "the run ended first.") for crew, each in chosen.items() for e in each]
     return run.finish(store.root, keys, unreadable=len(listing.unreadable))
+
+
+def _split(campaigns: Sequence[Campaign], options: CertifyOptions) -> dict[str, bool]:
+    """Whether `sweep` gives this shard each listed key, by its identity."""
+    assert options.shard is not None
+    key_plans = [key_plan for campaign in campaigns for _, keys in campaign.kernels for key_plan in keys]
+    matching = matching_keys([key_plan.key for key_plan in key_plans], options.only)
+    share = options.shard.share(key_plan for key_plan in key_plans if key_plan.key in matching)
+    return {key.identity: key in share for key in matching}
+
+
+def _wanted(keys: list[Key], options: CertifyOptions, in_shard: dict[str, bool]) -> set[Key]:
+    if (shard := options.shard) is None:
+        return chosen_keys(keys, options.only)
+    # A shard's own store may lack all that a filter matches in the campaigns.
+    chosen = (matching_keys if in_shard else chosen_keys)(keys, options.only)
+    return {key for key in chosen if in_shard.get(key.identity, shard.adopts(key))}
 
 
 def _nothing_in(store: Store, qualifier: str) -> str:
@@ -64,9 +92,8 @@ def _nothing_in(store: Store, qualifier: str) -> str:
     return f"Nothing to certify. {holds}. Run `nbxtune sweep CAMPAIGN` first, or name another --store."
 
 
-def _due(entries: list[Entry], run: Run) -> list[Entry]:
+def _due(entries: list[Entry], device: DeviceInfo) -> list[Entry]:
     """This Triton's entries, and the newest other Triton's for sizes that have none."""
-    device = run.device
     due: dict[str, list[Entry]] = {}
     here = [entry for entry in entries if entry.device == device.name]
     here.sort(
@@ -81,9 +108,7 @@ def _due(entries: list[Entry], run: Run) -> list[Entry]:
             and not any(entry.key.overlaps(other.key) for other in taken)
         ):
             taken.append(entry)
-    flat = sorted((entry for taken in due.values() for entry in taken), key=lambda entry: entry.key.order)
-    wanted = chosen_keys([entry.key for entry in flat], run.options.only) if flat else set()
-    return [entry for entry in flat if entry.key in wanted]
+    return sorted((entry for taken in due.values() for entry in taken), key=lambda entry: entry.key.order)
 
 
 def _release(entry: Entry) -> list[int]:
@@ -91,33 +116,36 @@ def _release(entry: Entry) -> list[int]:
 
 
 def _jobs(
-    run: Run, ledger: Ledger, entries: list[Entry], named: dict[str, Path], max_slowdown: float
+    crew: Crew, store: Store, entries: list[Entry], named: dict[str, Path], max_slowdown: float
 ) -> list[Job]:
+    ledger = Ledger(crew, store)
     facts: dict[tuple[str, Path], KernelFacts] = {}
     jobs: list[Job] = []
     for entry in entries:
-        file = named.get(entry.key.kernel) or ledger.store.campaign_file(entry)
+        file = named.get(entry.key.kernel) or store.campaign_file(entry)
         if entry.status == "revoked":
-            _fail(run, entry.key, f"its entry is revoked ({entry.reason}). Sweep it again.")
+            _fail(crew, entry.key, f"its entry is revoked ({entry.reason}). Sweep it again.")
         elif not file.is_file():
-            _fail(run, entry.key, f"its campaign, {file}, is gone. Name it: nbxtune certify CAMPAIGN.")
+            _fail(crew, entry.key, f"its campaign, {file}, is gone. Name it: nbxtune certify CAMPAIGN.")
         elif planned := load_key(
-            file, entry.key.kernel, entry.key, entry.proof.shapes[0], rehearsal=run.device.is_rehearsal
+            file, entry.key.kernel, entry.key, entry.proof.shapes[0], rehearsal=crew.device.is_rehearsal
         ):
-            plan, key_plan = replace(planned[0], store=ledger.store.root), planned[1]
+            plan, key_plan = replace(planned[0], store=store.root), planned[1]
             if (plan.name, file) not in facts:
-                facts[plan.name, file] = run.describe(plan)
-                ledger.review(plan, facts[plan.name, file])
+                if (described := crew.describe(plan)) is None:
+                    return []
+                facts[plan.name, file] = described
+                ledger.review(plan, described)
             jobs.append(
-                Retrial(run, ledger, plan, key_plan, facts[plan.name, file], entry, max_slowdown).steps
+                Retrial(crew, ledger, plan, key_plan, facts[plan.name, file], entry, max_slowdown).job
             )
         else:
             reason = "its campaign no longer describes it"
-            if entry.is_served and entry.triton == run.device.triton:
+            if entry.is_served and entry.triton == crew.device.triton:
                 ledger.retire([entry], reason)
-            _fail(run, entry.key, f"{reason}.")
+            _fail(crew, entry.key, f"{reason}.")
     return jobs
 
 
-def _fail(run: Run, key: Key, reason: str) -> None:
-    run.emit(KeyFinished(KeyResult(key, Outcome.FAILED, reason)))
+def _fail(crew: Crew, key: Key, reason: str) -> None:
+    crew.report(KeyFinished(KeyResult(key, Outcome.FAILED, reason)))

@@ -17,17 +17,19 @@ from nbxtune.core.trials import KernelFacts, Survey
 from nbxtune.core.units import format_duration, format_size
 from nbxtune.core.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
 from nbxtune.runner import entries
+from nbxtune.runner.crew import Crew
 from nbxtune.runner.crowning import crown, slowness_of
 from nbxtune.runner.entrants import Entrant
+from nbxtune.runner.jobs import PAPERWORK, Steps
 from nbxtune.runner.key_work import KeyWork
-from nbxtune.runner.lanes import Steps
 from nbxtune.runner.ledger import Ledger, fingerprint_of
 from nbxtune.runner.lineup import Lineup, needs_survey
-from nbxtune.runner.run import Run
+from nbxtune.runner.stations import Station
 from nbxtune.store.entry import Entry, SearchRecord, join_marks
-from nbxtune.workers.rig import OutOfTimeError, Rig
+from nbxtune.workers.rig import OutOfTimeError
 
 _REHEARSAL_ALLOWANCE_S = 40.0
+_MAYBE_THE_CARD = (Verdict.SCREEN, Verdict.FOOTPRINT)
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,16 @@ class SweptKernel:
 
 
 class Contest:
-    def __init__(self, run: Run, kernel: SweptKernel, key_plan: KeyPlan) -> None:
+    def __init__(self, crew: Crew, kernel: SweptKernel, key_plan: KeyPlan) -> None:
         self.kernel, self.key = kernel, key_plan.key
-        self.work = KeyWork(run, kernel.plan, key_plan)
+        self.work = KeyWork(crew, kernel.plan, key_plan)
         self.lineup = Lineup()
         self.is_finished = False
-        self._run = run
+        self._crew = crew
         self._is_prepared = False
         self._stored: Entry | None = None
         self._tried_before: set[str] = set()
+        self._dealt: set[str] = set()
         self._winner: Entrant | None = None
         self._result: KeyResult | None = None
 
@@ -58,12 +61,21 @@ class Contest:
     def untried(self) -> dict[str, Config]:
         return {mark: e.config for mark, e in self.lineup.candidates.items() if not e.admitted}
 
-    def steps(self, rig: Rig, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
+    @property
+    def home(self) -> Station | None:
+        """The card that has its times so far."""
+        return self.work.station if self._dealt else None
+
+    def steps(self, station: Station, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
         """A round with the chosen candidates (None: all that are left). An empty early one only prepares."""
-        self.work.rig = rig
+        if station is not self.work.station or self.work.case.failures:
+            self.work.move_to(station)
+            for entrant in (*self.lineup.candidates.values(), *self.lineup.guests):
+                entrant.forget()
         try:
             if not self._is_prepared:
                 self._prepare()
+                self._is_prepared = True
             if not self.is_finished and (chosen or is_last):
                 yield from self._round(chosen, is_last=is_last)
         except ExcludedError as error:
@@ -78,21 +90,18 @@ class Contest:
     def finish(self, outcome: Outcome, reason: str = "") -> None:
         """A winner of an earlier round stands, whatever ended the later one."""
         self.is_finished = True
-        self._run.emit(
-            self.work.finished(self._result or KeyResult(self.key, outcome, reason), self._verdicts())
-        )
+        self.work.finish(self._result or KeyResult(self.key, outcome, reason), self._verdicts())
 
     def _prepare(self) -> None:
-        self._is_prepared = True
-        plan, work = self.kernel.plan, self.work
+        plan, device = self.kernel.plan, self._crew.device
         if ledger := self.kernel.ledger:
             try:
-                self._stored = ledger.store.read(work.rig.info.name, work.rig.info.triton, self.key)
+                self._stored = ledger.store.read(device.name, device.triton, self.key)
             except StoreError as error:
                 return self.finish(Outcome.FAILED, str(error))
         stored = self._stored
         stands = stored and stored.is_served and stored.timing.mode == plan.timing and not self.kernel.fresh
-        is_proven = stands and stored and entries.proves(stored, plan, work.key_plan)
+        is_proven = stands and stored and entries.proves(stored, plan, self.work.key_plan)
         if stored and is_proven and self._covers_this_grid(stored.search):
             return self._keep(stored)
         with self._allowance():
@@ -149,7 +158,9 @@ class Contest:
 
     def _round(self, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
         work, lineup = self.work, self.lineup
-        picked = [entrant for mark, entrant in lineup.candidates.items() if chosen is None or mark in chosen]
+        # On a new card, the earlier rounds' candidates are raced again.
+        self._dealt.update(lineup.candidates if chosen is None else chosen)
+        picked = [entrant for mark, entrant in lineup.candidates.items() if mark in self._dealt]
         # The stored winner goes first, since it sets a tight budget. Rivals must set none, and go last.
         in_order = [*filter(None, [lineup.incumbent]), *picked, *lineup.guests]
         batch = [entrant for entrant in dict.fromkeys(in_order) if not entrant.admitted]
@@ -166,17 +177,26 @@ class Contest:
             and default.exclusion
             and not default.is_candidate
         ):
-            self._run.say(
+            self._crew.say(
                 None, f"{self.key}: no gain is given, since the default is out: {default.exclusion}."
             )
         ranking = yield from crown(work, lineup, proving=self.kernel.proving)
-        self._revoke_if_wrong()
         is_last = is_last or not self.untried
+        if not ranking and is_last:
+            self._doubt_the_card()
+        self._revoke_if_wrong()
+        yield PAPERWORK
         self._winner, self._result = None, None
         if ranking:
             self._winner, self._result = ranking[0], self._settle(ranking, is_last=is_last)
         if is_last or (self._result and self._result.outcome == Outcome.UNSTORED):
             self.finish(Outcome.FAILED, "" if ranking else self._why_none_won())
+
+    def _doubt_the_card(self) -> None:
+        """Bad memory makes every config wrong, and another process can leave room for none."""
+        exclusions = (entrant.exclusion for entrant in self.lineup.candidates.values())
+        if out := next((e for e in exclusions if e and e.verdict in _MAYBE_THE_CARD), None):
+            self.work.doubt((self.key, out.verdict), f"no config passed there ({out})")
 
     def _revoke_if_wrong(self) -> None:
         stored, incumbent, ledger = self._stored, self.lineup.incumbent, self.kernel.ledger
@@ -187,6 +207,7 @@ class Contest:
             and (out := incumbent.exclusion)
             and out.verdict == Verdict.SCREEN
         ):
+            self.work.doubt((self.key, out.verdict), f"the stored winner failed there ({out})")
             ledger.revoke(stored, str(out))
             self._stored = None
 
@@ -208,7 +229,7 @@ class Contest:
         )
         if work.swap.fired:
             growth = f"swap grew by {format_size(work.swap.growth_bytes)}"
-            self._run.say(
+            self._crew.say(
                 Tag.SWAP, f"{self.key}: {growth}, so its winner is not stored. The next sweep tries again."
             )
             return replace(result, outcome=Outcome.UNSTORED, reason=growth)
@@ -216,7 +237,7 @@ class Contest:
             return replace(result, outcome=Outcome.UNSTORED, reason="the card was disturbed")
         if ledger is None or winner.proof is None:
             return result
-        plan, device = self.kernel.plan, work.rig.info
+        plan, device = self.kernel.plan, self._crew.device
         judged = {m for m, e in self.lineup.candidates.items() if e.samples_us or e.exclusion}
         entry = Entry(
             self.key,
@@ -250,7 +271,8 @@ class Contest:
         if exclusion.verdict == Verdict.UNTRIED:
             return self.finish(Outcome.SKIPPED, exclusion.detail or exclusion.reason)
         if exclusion.verdict == Verdict.FOOTPRINT:
-            self._run.say(Tag.FOOTPRINT, f"{self.key}: {exclusion}.")
+            self.work.doubt((self.key, exclusion.verdict), str(exclusion))
+            self._crew.say(Tag.FOOTPRINT, f"{self.key}: {exclusion}.")
         else:
             self.work.fault(exclusion)
         return self.finish(Outcome.FAILED, f"{exclusion}.")

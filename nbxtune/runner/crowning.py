@@ -6,8 +6,8 @@ from nbxtune.core.trials import Rival
 from nbxtune.core.verdicts import Cause, Exclusion
 from nbxtune.rules.slowness import Budget, Pace
 from nbxtune.runner.entrants import Entrant
+from nbxtune.runner.jobs import Steps
 from nbxtune.runner.key_work import KeyWork
-from nbxtune.runner.lanes import Steps
 from nbxtune.runner.lineup import Lineup
 
 _MOST_PROOFS_AT_ONCE = 32

@@ -54,6 +54,12 @@ class Entrant:
             math.log2(warps) if isinstance(warps, int) and warps > 0 else 2.0
         )
 
+    def forget(self) -> None:
+        """What one card found counts for nothing on the next, but a fault that has been reported stands."""
+        if not (self.is_candidate and self.exclusion and self.exclusion.verdict == Verdict.FAULT):
+            self.admitted, self.exclusion = False, None
+        self.deviation, self.samples_us, self.final, self.proof = None, [], None, None
+
     def result(self, exclusion: Exclusion | None, otherwise: Verdict) -> CandidateResult:
         samples_us = tuple(round(time_us, 2) for time_us in self.samples_us)
         verdict = exclusion.verdict if exclusion else otherwise

@@ -16,9 +16,8 @@ USUAL_FOLDER = Path("results/runs")
 
 
 class Journal:
-    def __init__(self, folder: Path | None, command: str, began: float) -> None:
+    def __init__(self, folder: Path, command: str, began: float) -> None:
         self._began = began
-        folder = folder or USUAL_FOLDER
         try:
             folder.mkdir(parents=True, exist_ok=True)
             prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-"

@@ -19,10 +19,12 @@ from nbxtune.core.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
 from nbxtune.rules.noise import ControlWatch
 from nbxtune.rules.slowness import Pace
 from nbxtune.rules.swap import SwapWatch
+from nbxtune.runner.crew import Crew
 from nbxtune.runner.entrants import Entrant
-from nbxtune.runner.lanes import Steps, Wait
-from nbxtune.runner.run import Run
+from nbxtune.runner.jobs import Steps, Wait
+from nbxtune.runner.roster import Case, Failure
 from nbxtune.runner.selection import reproducing_command
+from nbxtune.runner.stations import Station
 from nbxtune.search.race import Race
 from nbxtune.store.entry import Proof
 from nbxtune.workers.rig import Rig, SampleFailedError
@@ -34,12 +36,12 @@ _SAMPLES_TO_FIND_A_FAULT = 8
 
 
 class KeyWork:
-    """A step raises ExcludedError where the whole key is out."""
+    """A step raises ExcludedError where the whole key is out, and ReferredError where its card may be."""
 
-    rig: Rig
-
-    def __init__(self, run: Run, plan: KernelPlan, key_plan: KeyPlan) -> None:
-        self.run, self.key_plan, self.key = run, key_plan, key_plan.key
+    def __init__(self, crew: Crew, plan: KernelPlan, key_plan: KeyPlan) -> None:
+        self.crew, self.run, self.key_plan, self.key = crew, crew.run, key_plan, key_plan.key
+        self.station: Station | None = None
+        self.case = Case()
         # The plan travels with every request, and no worker needs its grid.
         self.plan = replace(plan, configs=None, config_conditions=(), shape_conditions=())
         self.subject = self._subject(key_plan.timed, "race")
@@ -49,6 +51,23 @@ class KeyWork:
         self.clocks_mhz: dict[str, int] = {}
         self.seconds: dict[str, float] = defaultdict(float)
         self._rng = random.Random(self.subject.seed)
+        self._checks_passed = 0
+
+    @property
+    def rig(self) -> Rig:
+        assert self.station is not None
+        return self.station.rig
+
+    def move_to(self, station: Station) -> None:
+        """Times from two cards are never compared, so the caller's entrants must forget theirs."""
+        self.station, self._checks_passed = station, 0
+        self.oracle_us, self.swap, self.control, self.clocks_mhz = None, SwapWatch(), ControlWatch(), {}
+
+    def doubt(self, charge: object, text: str) -> None:
+        """Comes before anything is blamed for a failure that may be the card's. Returns if it stands."""
+        assert self.station is not None
+        failure = Failure(self.station, (self.plan.name, charge), text, self._checks_passed)
+        self.crew.doubt(self.key, self.case, failure)
 
     def build(self, entrants: Sequence[Entrant]) -> Steps[None]:
         needs = self._trace(self.subject, entrants, urgent=False)
@@ -77,6 +96,7 @@ class KeyWork:
                     self.exclude(entrant, checked.exclusion)
                 else:
                     entrant.deviation = checked.deviation
+                    self._checks_passed += 1
 
     def race(self, contenders: Sequence[Entrant], guests: Sequence[Entrant]) -> list[Entrant]:
         """The contenders that are still running, fastest first. A disturbed race is run once more."""
@@ -91,8 +111,10 @@ class KeyWork:
                 )
                 if not self.control.fired:
                     break
+                if is_last_try:
+                    self.doubt((self.key, Tag.NOISE), "the card was disturbed")
                 then = "so these times do not count" if is_last_try else "so the key is timed again"
-                self.run.say(
+                self.crew.say(
                     Tag.NOISE,
                     f"{self.key}: the card was disturbed (a fixed control took {self.control.slowdown:.1f} x "
                     f"its usual time), {then}. Is another process using it, or is it throttling?",
@@ -126,23 +148,33 @@ class KeyWork:
     def exclude(self, entrant: Entrant, exclusion: Exclusion) -> None:
         if exclusion.reason == Cause.UNREHEARSABLE:
             raise ExcludedError(exclusion)
-        entrant.exclusion = exclusion
         if exclusion.verdict == Verdict.FAULT and (entrant.is_candidate or entrant.trial is Rival.BASELINE):
             self.fault(exclusion, entrant)
+        entrant.exclusion = exclusion
 
     def fault(self, exclusion: Exclusion, entrant: Entrant | None = None) -> None:
+        self.doubt((str(entrant), exclusion.reason), f"{exclusion}{f', under {entrant}' if entrant else ''}")
+        if entrant:
+            # The report below may end the run.
+            entrant.exclusion = exclusion
         config = entrant.config if entrant and entrant.is_candidate else None
         command = reproducing_command(self.run.options, self.plan, self.key_plan, config)
         who = f", {'config ' if config is not None else ''}{entrant}" if entrant else ""
-        self.run.fault(
+        self.crew.fault(
             f"{self.key}{who}: {exclusion}. To reproduce: {command}",
             go_on=self.run.options.keep_going or self.plan.rules.on_fault == "continue",
         )
 
-    def finished(self, result: KeyResult, candidates: tuple[CandidateResult, ...]) -> KeyFinished:
+    def finish(self, result: KeyResult, candidates: tuple[CandidateResult, ...]) -> None:
         result = replace(result, verdicts=dict(Counter(str(candidate.verdict) for candidate in candidates)))
         seconds = {step: round(spent, 4) for step, spent in self.seconds.items()}
-        return KeyFinished(result, self.key_plan.timed.shape, candidates, self.oracle_us, seconds)
+        shelf, card = (self.station.shelf, self.station.place) if self.station else (None, "")
+        compile_s = round(shelf.seconds_for((self.crew, self.key)), 4) if shelf else 0.0
+        self.crew.report(
+            KeyFinished(
+                result, self.key_plan.timed.shape, candidates, self.oracle_us, seconds, compile_s, card
+            )
+        )
 
     def _subject(self, problem: Problem, *purpose: object) -> Subject:
         return Subject(self.plan, problem, self.run.seed(self.key.identity, *purpose))
@@ -150,7 +182,7 @@ class KeyWork:
     def _trace(
         self, subject: Subject, entrants: Sequence[Entrant], *, urgent: bool
     ) -> dict[Entrant, set[str]]:
-        pool, target = self.run.pool, self.rig.info.target
+        shelf = self.station.shelf if self.station else None
         try:
             with self._timing("trace"):
                 traces = list(self.rig.trace(subject, [entrant.trial for entrant in entrants]))
@@ -160,15 +192,15 @@ class KeyWork:
             for entrant in entrants:
                 self.exclude(entrant, error.exclusion)
             return {}
-        if pool and target:
+        if shelf:
             costed = [
-                (b, e.compile_cost)
-                for e, traced in zip(entrants, traces, strict=True)
-                for b in traced.binaries
+                (binary, entrant.compile_cost)
+                for entrant, traced in zip(entrants, traces, strict=True)
+                for binary in traced.binaries
+                if binary.id not in shelf.built
             ]
-            queued = pool.submit(self.plan, target, costed, urgent=urgent)
-        else:
-            queued = set()
+            shelf.pool.submit(shelf, self.plan, costed, owner=(self.crew, self.key), urgent=urgent)
+        queued = shelf.known if shelf else set()
         needs = {}
         for entrant, traced in zip(entrants, traces, strict=True):
             needs[entrant] = {
@@ -179,7 +211,7 @@ class KeyWork:
         return needs
 
     def _failure_among(self, binaries: set[str]) -> Exclusion | None:
-        built = self.run.pool.built if self.run.pool else {}
+        built = self.station.shelf.built if self.station and self.station.shelf else {}
         return next(filter(None, (built[binary].exclusion for binary in sorted(binaries))), None)
 
     def _prove(
@@ -195,6 +227,7 @@ class KeyWork:
                 exclusion = passed[-1].exclusion
             if exclusion is None:
                 proven.append(subject.problem.shape)
+                self._checks_passed += 1
             elif not is_timed and (
                 exclusion.verdict == Verdict.FOOTPRINT or exclusion.reason == Cause.OUT_OF_MEMORY
             ):

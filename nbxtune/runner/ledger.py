@@ -1,4 +1,4 @@
-"""A run's dealings with the store: what is current, what has gone stale, and what a winner replaces."""
+"""A crew's dealings with the store: what is current, what has gone stale, and what a winner replaces."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbxtune.core.text import count
 from nbxtune.core.trials import KernelFacts
 from nbxtune.core.verdicts import Tag
 from nbxtune.rules import regression
-from nbxtune.runner.run import Run
+from nbxtune.runner.crew import Crew
 from nbxtune.store.entry import Entry, join_marks
 from nbxtune.store.store import Store
 
@@ -35,12 +35,12 @@ def estimate_of(entry: Entry) -> Estimate:
 
 
 class Ledger:
-    def __init__(self, run: Run, store: Store) -> None:
-        self._run, self.store = run, store
+    def __init__(self, crew: Crew, store: Store) -> None:
+        self._crew, self.store = crew, store
 
     def review(self, plan: KernelPlan, facts: KernelFacts) -> None:
         """Stops serving each entry of this kernel that was proven for other code, swept today or not."""
-        device = self._run.device
+        device = self._crew.device
         listing = self.store.of_kernel(device.name, device.triton, plan.name)
         reasons: dict[str, list[Entry]] = {}
         for entry in listing.entries:
@@ -57,7 +57,7 @@ class Ledger:
         for entry in entries:
             self.amend(entry, replace(entry, status="stale", reason=reason))
         number = count(len(entries), "entry is", "entries are")
-        self._run.say(Tag.STALE, f"{entries[0].key.kernel}: {reason}, so {number} stale and not served.")
+        self._crew.say(Tag.STALE, f"{entries[0].key.kernel}: {reason}, so {number} stale and not served.")
 
     def amend(self, entry: Entry, amended: Entry) -> None:
         with self._writing():
@@ -65,7 +65,7 @@ class Ledger:
 
     def revoke(self, entry: Entry, reason: str) -> None:
         self.amend(entry, replace(entry, status="revoked", reason=reason))
-        self._run.say(Tag.REVOKED, f"{entry.key}: {reason}.")
+        self._crew.say(Tag.REVOKED, f"{entry.key}: {reason}.")
 
     def record(self, winner: Entry, raced_against: Entry | None) -> Entry:
         """Returns the entry that stands afterwards."""
@@ -85,7 +85,7 @@ class Ledger:
             return winner
         now, then = estimate_of(winner), estimate_of(stored)
         if stored.config == winner.config:
-            moved = regression.differ(now, then) and not self._run.device.is_rehearsal
+            moved = regression.differ(now, then) and not self._crew.device.is_rehearsal
             return winner if moved or stored.search != winner.search else stored
         if is_unseen and not now.beats(then):
             # Another sweep stored this while ours ran.
@@ -98,7 +98,7 @@ class Ledger:
         if other == plan.campaign_file.resolve() or not other.is_file():
             return
         try:
-            (campaign,) = load_campaigns([other], rehearsal=self._run.device.is_rehearsal)
+            (campaign,) = load_campaigns([other], rehearsal=self._crew.device.is_rehearsal)
         except CampaignError:
             return
         if any(theirs.name == plan.name for theirs, _ in campaign.kernels):
@@ -113,7 +113,7 @@ class Ledger:
             yield
         except (OSError, StoreError) as error:
             cause = getattr(error, "strerror", None) or error
-            self._run.fault(
+            self._crew.fault(
                 f"Cannot write to the store {self.store.root}: {cause}. Its entries are intact: "
                 "mend that and run the same command again.",
                 go_on=False,

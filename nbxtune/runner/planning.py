@@ -29,7 +29,7 @@ def forecast(
     chosen = chosen_keys([key_plan.key for _, keys in work for key_plan in keys], only)
     rig = WorkerRig(nursery)
     rig.await_device()
-    compilers = pool.CompilePool(nursery, jobs or pool.default_size()) if compiling else None
+    compilers = pool.CompilePool(nursery, jobs or nursery.await_start()) if compiling else None
     try:
         if compilers:
             compilers.start()
@@ -38,12 +38,14 @@ def forecast(
             if kept := [key_plan for key_plan in keys if key_plan.key in chosen]:
                 tallies.append(_Tally(plan, rig, compilers, kept))
         while compilers and compilers.unfinished:
-            compilers.await_news(len(compilers.built), _TICK_S)
+            if compilers.lost:
+                raise compilers.lost
+            compilers.await_news(compilers.finished, _TICK_S)
     finally:
         nursery.halt.set()
         if compilers:
             compilers.close()
-    built = compilers.built if compilers else None
+    built = compilers.shelf(rig.info.target).built if compilers and rig.info.target else None
     distinct = len({binary for tally in tallies for binary in tally.binaries})
     return Forecast(
         rig.info.name, rig.info.triton, compiling, distinct, tuple(t.forecast(built) for t in tallies)
@@ -83,7 +85,7 @@ class _Tally:
         if self._compilers and rig.info.target:
             costs = [Entrant(config).compile_cost for config in configs]
             costed = [(b, cost) for traced, cost in zip(traces, costs, strict=True) for b in traced.binaries]
-            self._compilers.submit(plan, rig.info.target, costed)
+            self._compilers.submit(self._compilers.shelf(rig.info.target), plan, costed)
 
     def forecast(self, built: dict[str, Built] | None) -> KernelForecast:
         configs = []

@@ -12,20 +12,20 @@ from nbxtune.core.units import format_time_us
 from nbxtune.core.verdicts import ExcludedError, Exclusion, Tag, Verdict
 from nbxtune.rules import regression
 from nbxtune.runner import entries
+from nbxtune.runner.crew import Crew
 from nbxtune.runner.entrants import Entrant
+from nbxtune.runner.jobs import PAPERWORK, Job, Steps
 from nbxtune.runner.key_work import KeyWork
-from nbxtune.runner.lanes import Steps
 from nbxtune.runner.ledger import Ledger, estimate_of, fingerprint_of
 from nbxtune.runner.lineup import Lineup, needs_survey
-from nbxtune.runner.run import Run
+from nbxtune.runner.stations import Station
 from nbxtune.store.entry import Entry, SearchRecord
-from nbxtune.workers.rig import Rig
 
 
 class Retrial:
     def __init__(
         self,
-        run: Run,
+        crew: Crew,
         ledger: Ledger,
         plan: KernelPlan,
         key_plan: KeyPlan,
@@ -33,16 +33,21 @@ class Retrial:
         entry: Entry,
         max_slowdown: float,
     ) -> None:
-        self._run, self._ledger, self._plan, self._facts = run, ledger, plan, facts
+        self._crew, self._ledger, self._plan, self._facts = crew, ledger, plan, facts
         self._entry, self._max_slowdown = entry, max_slowdown
-        self._work = KeyWork(run, plan, key_plan)
-        self._is_ours = entry.triton == run.device.triton
+        self._work = KeyWork(crew, plan, key_plan)
+        self._is_ours = entry.triton == crew.device.triton
         self._lineup = Lineup([entry.config])
         (self._winner,) = self._lineup.candidates.values()
 
-    def steps(self, rig: Rig) -> Steps[None]:
+    @property
+    def job(self) -> Job:
+        return Job(self._steps, self._work.case)
+
+    def _steps(self, station: Station) -> Steps[None]:
         work, winner = self._work, self._winner
-        work.rig = rig
+        work.move_to(station)
+        winner.forget()
         try:
             # The review of its kernel may just have marked it stale.
             self._entry = (
@@ -56,7 +61,7 @@ class Retrial:
         except StoreError as error:
             result = KeyResult(work.key, Outcome.FAILED, str(error))
         candidate = winner.result(winner.exclusion, Verdict.WON if winner.proof else Verdict.UNTRIED)
-        self._run.emit(work.finished(result, (candidate,)))
+        work.finish(result, (candidate,))
 
     def _retry(self) -> Steps[KeyResult]:
         work, lineup, winner = self._work, self._lineup, self._winner
@@ -74,11 +79,14 @@ class Retrial:
             work.screen(others)
             work.race([winner], others)
         if winner.exclusion:
-            return self._failed(winner.exclusion)
+            if (out := winner.exclusion).verdict != Verdict.FAULT:
+                work.doubt((work.key, out.verdict), f"the stored winner failed there ({out})")
+            return self._failed(out)
+        yield PAPERWORK
         assert winner.proof is not None
         now = replace(
             self._entry,
-            triton=self._run.device.triton,
+            triton=self._crew.device.triton,
             status=winner.proof.status,
             reason="",
             time_us=winner.final_us or 0.0,
@@ -105,7 +113,7 @@ class Retrial:
         then = self._entry
         outcome, reason = self._pace(now)
         if outcome == Outcome.REGRESSED:
-            self._run.say(Tag.REGRESSION, f"{now.key}: {reason}. `nbxtune sweep --fresh` tunes it again.")
+            self._crew.say(Tag.REGRESSION, f"{now.key}: {reason}. `nbxtune sweep --fresh` tunes it again.")
         if not then.is_served:
             # A regression keeps the old time, so that it goes on being reported until someone looks.
             renewed = (
@@ -117,7 +125,7 @@ class Retrial:
 
     def _pace(self, now: Entry) -> tuple[Outcome, str]:
         work, then, default = self._work, self._entry, self._lineup.default
-        if self._run.device.is_rehearsal or then.timing.mode != now.timing.mode:
+        if self._crew.device.is_rehearsal or then.timing.mode != now.timing.mode:
             return Outcome.HELD, ""
         if work.control.fired or work.swap.fired:
             return Outcome.TOO_CLOSE, "the card was disturbed"
@@ -143,7 +151,7 @@ class Retrial:
         refusal = f"Triton {self._entry.triton}'s winner is not carried over"
         if work.control.fired or work.swap.fired:
             return KeyResult(now.key, Outcome.FAILED, f"{refusal}: the card was disturbed.")
-        has_real_times = not self._run.device.is_rehearsal
+        has_real_times = not self._crew.device.is_rehearsal
         if has_real_times and default and default.final and default.final.beats(estimate_of(now)):
             return KeyResult(
                 now.key, Outcome.FAILED, f"{refusal}: it is now slower than the default. Sweep it again."

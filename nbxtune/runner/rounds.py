@@ -68,7 +68,7 @@ class Rounds:
         defaults = [c.lineup.default for c in self.contests]
         configs = [default.config for default in defaults if default and default.is_candidate]
         if ledger := first.kernel.ledger:
-            device = first.work.rig.info
+            device = first.work.crew.device
             stored = ledger.store.of_kernel(device.name, device.triton, first.key.kernel).entries
             configs += [entry.config for entry in stored if entry.status != "revoked"]
         return [mark(config) for config in configs]

@@ -6,7 +6,8 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -18,18 +19,21 @@ from nbxtune.core.events import (
     KeyResult,
     Listener,
     Notice,
+    Progress,
     RunFinished,
     RunResult,
     RunStarted,
 )
 from nbxtune.core.keys import digest
-from nbxtune.core.plan import KernelPlan
-from nbxtune.core.trials import DeviceInfo, KernelFacts
-from nbxtune.core.verdicts import ExcludedError, Tag
-from nbxtune.runner.journal import Journal
-from nbxtune.workers import pool
-from nbxtune.workers.nursery import Halted, NoWorkersError, Nursery
-from nbxtune.workers.rig import Rig, WorkerRig
+from nbxtune.core.verdicts import Tag
+from nbxtune.runner.crew import Crew
+from nbxtune.runner.journal import USUAL_FOLDER, Journal
+from nbxtune.runner.shards import Shard
+from nbxtune.runner.sites import Site
+from nbxtune.runner.stations import Opening, Station, open_stations
+from nbxtune.workers.machine import Machine
+from nbxtune.workers.nursery import Halted, NoWorkersError
+from nbxtune.workers.pool import CompilePool
 
 _MOST_JOBS = 1024
 
@@ -42,6 +46,8 @@ class RunOptions:
     only: tuple[str, ...] = ()
     keep_going: bool = False
     jobs: int | None = None
+    shard: Shard | None = None
+    ray: str | None = None
     seed: int = field(default_factory=lambda: random.SystemRandom().randrange(2**31))
     began: float = field(default_factory=time.monotonic)
 
@@ -49,59 +55,70 @@ class RunOptions:
         if self.jobs is not None and not 1 <= self.jobs <= _MOST_JOBS:
             raise UsageError(f"--jobs must be from 1 to {_MOST_JOBS}. Leave it out to use every core.")
 
+    @property
+    def runs_folder(self) -> Path:
+        return self.out or USUAL_FOLDER
+
 
 class Run:
     def __init__(
-        self,
-        command: Literal["sweep", "certify"],
-        options: RunOptions,
-        nursery: Nursery | None,
-        listener: Listener,
+        self, command: Literal["sweep", "certify"], options: RunOptions, site: Site | None, listener: Listener
     ) -> None:
         self.options = options
-        self._nursery = nursery
-        self.halt = nursery.halt if nursery else threading.Event()
-        self.rigs: list[Rig] = []
-        self.pool: pool.CompilePool | None = None
+        self._site = site
+        self.halt = site.halt if site else threading.Event()
+        self.crews: list[Crew] = []
+        self.retired: list[str] = []
         self.total_keys = 0
-        self.results: list[KeyResult] = []
+        self._pools: list[CompilePool] = []
         self._command, self._listener = command, listener
-        self._journal: Journal | None = Journal(options.out, command, options.began)
+        self._journal: Journal | None = Journal(options.runs_folder, command, options.began)
         self.directory = self._journal.directory
         self._lock = threading.RLock()
+        self._finished_keys = 0
         self._faults = 0
         self._interrupted = False
 
-    @property
-    def device(self) -> DeviceInfo:
-        return self.rigs[0].info
+    def start_workers(self, keys: int) -> None:
+        assert self._site is not None
+        openings = self._open(self._site.machines(self.directory, self.options.jobs), keys)
+        stations = [station for opening in openings for station in opening.stations]
+        unusable = [pair for opening in openings for pair in opening.unusable.items()]
+        if not stations:
+            place, error = unusable[0]
+            raise NoWorkersError(f"{place}: {error}") if unusable[1:] or self.options.ray else error
+        self.start(stations, self._site.remark)
+        for place, error in unusable:
+            self.note_retired(place, str(error))
 
-    def start_workers(self) -> None:
-        nursery = self._nursery
-        assert nursery is not None
-        nursery.log = self.directory / "workers.log"
-        jobs = self.options.jobs or pool.default_size()
-        # The interpreter compiles nothing and its times mean nothing, so every core can take a key.
-        lanes = max(1, min(jobs, self.total_keys)) if nursery.choice.kind == "interpreter" else 1
-        rigs = [WorkerRig(nursery) for _ in range(lanes)]
-        if nursery.choice.kind != "interpreter":
-            self.pool = pool.CompilePool(nursery, jobs)
-            self.pool.start()
-        for rig in rigs:
-            rig.await_device()
-        self.start(list(rigs), nursery.choice.remark)
+    def start(self, stations: Sequence[Station], remark: str) -> None:
+        kinds: dict[tuple[str, str], list[Station]] = {}
+        for station in stations:
+            kinds.setdefault((station.rig.info.name, station.rig.info.triton), []).append(station)
+        for kind, alike in kinds.items():
+            self.crews.append(Crew(self, alike, is_only_kind=len(kinds) == 1))
+            self.emit(RunStarted(*kind, remark, tuple(dict.fromkeys(s.place for s in alike if s.place))))
 
-    def start(self, rigs: list[Rig], remark: str) -> None:
-        self.rigs = rigs
-        self.emit(RunStarted(self.device.name, self.device.triton, remark))
+    def _open(self, machines: Sequence[Machine], keys: int) -> list[Opening]:
+        def open_one(machine: Machine) -> Opening:
+            return open_stations(machine, self.options.jobs, keys, self._pools)
 
-    def describe(self, plan: KernelPlan) -> KernelFacts:
-        try:
-            return self.rigs[0].describe(plan)
-        except ExcludedError as error:
-            plan.source.fail(
-                f"the code of {plan.name} cannot be loaded: {error.exclusion}. Try importing it by hand."
-            )
+        if len(machines) == 1:
+            return [open_one(machines[0])]
+        with ThreadPoolExecutor(len(machines)) as threads:
+            try:
+                return list(threads.map(open_one, machines))
+            except BaseException:
+                self.halt.set()
+                raise
+
+    def note_retired(self, place: str, why: str) -> None:
+        self.retired.append(place)
+        self.say(Tag.DEVICE, f"{place} is retired, and its keys go to the others. {why}")
+
+    def show_progress(self) -> None:
+        compiling = sum(pool.unfinished for pool in self._pools if not pool.lost)
+        self.emit(Progress(self._finished_keys, self.total_keys, compiling))
 
     def seed(self, *purpose: object) -> int:
         return int(digest([self.options.seed, *purpose]), 16) % 2**62
@@ -109,7 +126,7 @@ class Run:
     def emit(self, event: Event) -> None:
         with self._lock:
             if isinstance(event, KeyFinished):
-                self.results.append(event.result)
+                self._finished_keys += 1
             if isinstance(event, Notice) and event.tag == Tag.FAULT:
                 self._faults += 1
             self._listener(event)
@@ -148,11 +165,11 @@ class Run:
         finally:
             alarm.cancel()
             self.halt.set()
-            if self.pool:
-                self.pool.close()
+            for pool in self._pools:
+                pool.close()
 
     def finish(self, store: Path | None, keys: list[KeyResult], unreadable: int = 0) -> RunResult:
-        device = self.device.name if self.rigs else "no device"
+        device = " + ".join(dict.fromkeys(crew.device.name for crew in self.crews)) or "no device"
         seconds = time.monotonic() - self.options.began
         result = RunResult(
             self._command,
@@ -164,6 +181,8 @@ class Run:
             self._interrupted,
             seconds,
             unreadable,
+            tuple(self.retired),
+            str(self.options.shard) if self.options.shard else None,
         )
         self.emit(RunFinished(result))
         if self._journal:

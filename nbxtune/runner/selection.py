@@ -44,19 +44,24 @@ def _read_filter(text: str) -> _Filter:
     return _Filter(" ".join(names[:-1] if dtype else names) or "*", dtype, values)
 
 
-def chosen_keys(keys: Sequence[Key], only: Sequence[str]) -> set[Key]:
+def matching_keys(keys: Sequence[Key], only: Sequence[str]) -> set[Key]:
     chosen = set() if only else set(keys)
     for text in only:
-        wanted = _read_filter(text)
         # A kernel may be named as a dtype is, as `half` is.
-        found = {key for key in keys if key.is_of(text)} or set(filter(wanted.accepts, keys))
-        if not found:
+        chosen |= {key for key in keys if key.is_of(text)} or set(filter(_read_filter(text).accepts, keys))
+    return chosen
+
+
+def chosen_keys(keys: Sequence[Key], only: Sequence[str]) -> set[Key]:
+    """Each filter must match some key."""
+    for text in only:
+        if not matching_keys(keys, [text]):
+            wanted = _read_filter(text)
             kernels = dict.fromkeys(key.kernel for key in keys)
             example = next((key for key in keys if key.is_of(wanted.kernel)), None)
             hint = f"Its keys are like '{example}'." if example else did_you_mean(wanted.kernel, kernels)
             raise UsageError(f"--only {text!r} matches no key. {hint}".rstrip())
-        chosen |= found
-    return chosen
+    return matching_keys(keys, only)
 
 
 def read_config(text: str) -> Config:
@@ -97,6 +102,8 @@ def reproducing_command(
     ]
     if options.device != "auto":
         words += ["--device", options.device]
+    if options.ray:
+        words += ["--ray", options.ray]
     if config:
         is_plain = not any(isinstance(value, str) for value in config.values())
         return shlex.join([*words, "--config", describe(config) if is_plain else json.dumps(config)])

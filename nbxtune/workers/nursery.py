@@ -16,14 +16,17 @@ import threading
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from nbxtune.core.errors import NbxtuneError
 from nbxtune.devices.discovery import DeviceChoice
 from nbxtune.workers.board import Board, Note, Stage
+from nbxtune.workers.machine import Role
 
 _POLL_MS = 50
 _PATIENCE_S = 10.0
+# A worker's own pages, and an assembler at work on a large tile.
+_BYTES_PER_WORKER = 600 * 2**20
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from nbxtune.workers.zygote import main; main(int(sys.argv[2]), sys.argv[3])"
@@ -35,19 +38,24 @@ class Halted(BaseException):
 
 
 class NoWorkersError(NbxtuneError):
-    """Nothing can run at all."""
+    """Nothing can run on this card or this machine."""
 
 
 class WorkerLostError(Exception):
-    def __init__(self, note: Note, how: str, *, overran: bool) -> None:
-        super().__init__(how)
+    def __init__(self, how: str, note: Note, took_s: float, overran: bool) -> None:
+        # All of them, so that it can be pickled on a cluster's node.
+        super().__init__(how, note, took_s, overran)
         self.stage, self.position = Stage(note.stage), note.position
-        self.took_s = time.monotonic() - note.began
-        self.overran = overran
+        self.took_s, self.overran = took_s, overran
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Nursery:
     """Make it first: its process needs seconds for imports, during which the campaign can be read."""
+
+    name = ""
 
     def __init__(self, choice: DeviceChoice) -> None:
         self.choice = choice
@@ -86,7 +94,14 @@ class Nursery:
                 start_new_session=True,
             )
 
-    def spawn(self, role: Literal["device", "compile"], argument: object) -> Worker:
+    def await_start(self) -> int:
+        # Not at the top, where psutil's import would hold up the start of this nursery's process.
+        from nbxtune.devices import host
+
+        memory = host.available_bytes()
+        return max(1, min(host.usable_cores(), 2**16 if memory is None else memory // _BYTES_PER_WORKER))
+
+    def spawn(self, role: Role, argument: object) -> Worker:
         ours, theirs = socket.socketpair()
         with contextlib.ExitStack() as stack:
             stack.enter_context(ours)
@@ -156,13 +171,15 @@ class Worker:
             if time.monotonic() > (
                 give_up_at if note.stage == Stage.IDLE else min(give_up_at, note.deadline)
             ):
-                lost = WorkerLostError(note, "it was ended", overran=True)
+                lost = WorkerLostError("it was ended", note, time.monotonic() - note.began, overran=True)
                 self.end()
                 raise lost
         try:
             return self._connection.recv()
         except (EOFError, ConnectionError):
-            raise WorkerLostError(self._board.read(), _cause_of_death(self.end()), overran=False) from None
+            note = self._board.read()
+            how = _cause_of_death(self.end())
+            raise WorkerLostError(how, note, time.monotonic() - note.began, overran=False) from None
 
     def end(self) -> int | None:
         try:

@@ -26,10 +26,14 @@ from nbxtune.core.units import format_duration
 from nbxtune.core.verdicts import Cause, ExcludedError, Exclusion, Verdict
 from nbxtune.rules import slowness
 from nbxtune.workers.board import Stage
+from nbxtune.workers.machine import Link, Machine
 from nbxtune.workers.messages import Done, Failed
-from nbxtune.workers.nursery import NoWorkersError, Nursery, Worker, WorkerLostError
+from nbxtune.workers.nursery import Halted, NoWorkersError, WorkerLostError
 
 T = TypeVar("T")
+
+# A card that has dropped off its bus can hang whoever opens it, and the other cards must not wait for ever.
+_OPENING_S = 300.0
 
 
 class OutOfTimeError(Exception):
@@ -68,19 +72,20 @@ class _RequestFailedError(Exception):
 class WorkerRig:
     info: DeviceInfo
 
-    def __init__(self, nursery: Nursery) -> None:
+    def __init__(self, machine: Machine, card: int = 0) -> None:
         """Returns while the worker is still opening the device. `await_device` gives the outcome."""
-        self._nursery = nursery
-        self._worker: Worker | None = nursery.spawn("device", nursery.choice)
+        self._machine, self._choice = machine, replace(machine.choice, index=card)
+        self._worker: Link | None = machine.spawn("device", self._choice)
         self._pace = slowness.Pace()
         self.give_up_at = math.inf
 
-    def await_device(self) -> Worker:
-        worker = self._worker = self._worker or self._nursery.spawn("device", self._nursery.choice)
+    def await_device(self) -> Link:
+        worker = self._worker = self._worker or self._machine.spawn("device", self._choice)
         try:
-            greeting = worker.receive()
+            greeting = worker.receive(time.monotonic() + _OPENING_S)
         except WorkerLostError as lost:
-            raise NoWorkersError(f"The device is there but unusable: opening it ended with {lost}.") from None
+            how = f"took over {format_duration(_OPENING_S)}" if lost.overran else f"ended with {lost}"
+            raise NoWorkersError(f"The device is there but unusable: opening it {how}.") from None
         if isinstance(greeting, Failed):
             raise NoWorkersError(
                 f"The device is there but unusable: {greeting.exclusion}. Check the driver and that torch "
@@ -190,7 +195,7 @@ class WorkerRig:
                 Failed(self._blame(plan, lost), lost.stage, lost.position, True)
             ) from None
         except GeneratorExit:
-            if not self._nursery.halt.is_set():
+            with contextlib.suppress(Halted, NoWorkersError):
                 worker.end()
             raise
         if isinstance(answer, Failed) and answer.worker_is_spent:

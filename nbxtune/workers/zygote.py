@@ -50,7 +50,7 @@ def _import_everything(backend: str) -> dict[str, Callable[..., None]]:
     from nbxtune.launch import startup
 
     threads = startup.start_paying(backend) if backend else []
-    from nbxtune.workers import compile_worker, device_worker
+    from nbxtune.workers import census, compile_worker, device_worker
 
     for thread in threads:
         thread.join()
@@ -59,7 +59,7 @@ def _import_everything(backend: str) -> dict[str, Callable[..., None]]:
     gc.enable()
     # Python takes a file that is edited within a second, at the same size, for its cached bytecode.
     sys.dont_write_bytecode = True
-    return {"compile": compile_worker.serve, "device": device_worker.serve}
+    return {"compile": compile_worker.serve, "device": device_worker.serve, "census": census.serve}
 
 
 def _fork(parent: socket.socket, serve: Callable[..., None], argument: Any, handles: list[int]) -> int:

@@ -1,0 +1,1 @@
+"""`--ray`: the same workers on the nodes of a Ray cluster. Only the driver decides and writes."""

@@ -1,0 +1,114 @@
+"""A Ray cluster as a run's site: one actor on each node, which holds that node's free GPUs and cores."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nbxtune.campaign.load import load_campaigns
+from nbxtune.core.errors import UsageError
+from nbxtune.core.text import slug
+from nbxtune.devices import discovery
+from nbxtune.runner.cluster import connection
+from nbxtune.runner.cluster.remote import Node
+from nbxtune.runner.cluster.shipment import Shipment
+from nbxtune.workers.node import NodeHost
+
+_CLOSING_S = 5.0
+_SPARE_CALLS = 4
+
+
+class Cluster:
+    is_rehearsal: bool
+    remark: str
+
+    def __init__(self, address: str, device: str) -> None:
+        self._asked, cards = discovery.read_device(device)
+        if cards:
+            raise UsageError(
+                f"--device {device} cannot go with --ray, which hands out the cards itself. Use --device "
+                "cuda, and set CUDA_VISIBLE_DEVICES where a node is started to hold some back."
+            )
+        connection.check(address)
+        if address == connection.LOCAL and discovery.choose(device).kind == "card":
+            # A card that Ray cannot see is an error, never a rehearsal.
+            self._asked = "cuda"
+        self.halt = threading.Event()
+        self._address = address
+        self._stack = contextlib.ExitStack()
+        self._nodes: list[Node] = []
+        self._run_directory: Path | None = None
+
+    def prepare(self, campaigns: Sequence[Path], private: Sequence[Path]) -> None:
+        # The code goes along with the connection, before it is known whether the cluster has a GPU.
+        loaded = [
+            campaign
+            for file in campaigns
+            for rehearsal in (False, True)
+            for campaign in load_campaigns([file], rehearsal=rehearsal)
+        ]
+        self._shipment = Shipment((plan for campaign in loaded for plan, _ in campaign.kernels), private)
+        with tempfile.TemporaryDirectory() as folder:
+            self._shipment.write(archive := Path(folder, "shipment.zip"))
+            self._ray = self._stack.enter_context(connection.connected(self._address, archive))
+        self._alive = [node for node in self._ray.nodes() if node["Alive"]]
+        has_cards = any(node["Resources"].get("GPU") for node in self._alive)
+        if self._asked == "cuda" and not has_cards:
+            raise UsageError(
+                "Ray counts no GPU in the cluster. Check `ray status` and the nodes' drivers, "
+                "or use --device cpu for a rehearsal in Triton's interpreter."
+            )
+        self.is_rehearsal = self._asked == "cpu" or not has_cards
+        reason = "" if self._asked == "cpu" else "the cluster has no GPU, so this is "
+        self.remark = reason + discovery.REHEARSAL if self.is_rehearsal else ""
+
+    def machines(self, run_directory: Path, jobs: int | None) -> Sequence[Node]:
+        self._run_directory = run_directory
+        free = self._ray._private.state.available_resources_per_node()
+        needed = "CPU" if self.is_rehearsal else "GPU"
+        for node in sorted(self._alive, key=lambda node: (node["NodeManagerAddress"], node["NodeID"])):
+            if (resources := free.get(node["NodeID"], {})).get(needed, 0) >= 1:
+                self._nodes.append(self._host_on(node, resources, jobs))
+        if not self._nodes:
+            raise UsageError(
+                f"No node of the cluster has a free {needed}. `ray status` shows what holds them."
+            )
+        return self._nodes
+
+    def close(self) -> None:
+        self.halt.set()
+        with self._stack:
+            give_up_at = time.monotonic() + _CLOSING_S
+            logs = {node.name: node.actor.close.remote().future() for node in self._nodes if node.has_started}
+            for name, log in logs.items():
+                # A lost node has taken its log with it.
+                with contextlib.suppress(Exception):
+                    printed = log.result(max(0.0, give_up_at - time.monotonic()))
+                    if printed and self._run_directory:
+                        (self._run_directory / f"workers-{slug(name)}.log").write_bytes(printed)
+
+    def _host_on(self, node: dict[str, Any], free: dict[str, float], jobs: int | None) -> Node:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        cores, cards = int(free.get("CPU", 0)), 0 if self.is_rehearsal else int(free["GPU"])
+        cores = min(cores, jobs or cores)
+        actor = (
+            self._ray.remote(NodeHost)
+            .options(
+                num_cpus=cores,
+                num_gpus=cards,
+                # Each worker's call holds a thread while it works.
+                max_concurrency=(jobs or cores) + cards + _SPARE_CALLS,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+            )
+            .remote()
+        )
+        greeting = actor.start.remote("cpu" if self.is_rehearsal else "cuda", os.getcwd())
+        name = f"{node['NodeManagerHostname']}-{node['NodeID'][:6]}"
+        return Node(name, actor, greeting, cores, self._shipment, self.halt)
