@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -12,8 +12,9 @@ from nbxtune.runner.jobs import Job, Steps, Wait
 from nbxtune.runner.roster import Roster
 from nbxtune.runner.stations import Station
 
-# Keys traced ahead, so that the pool has work. More would only hold memory.
+# Keys traced ahead, so that a machine's pool has work. More would only hold memory.
 _MOST_KEYS_OPEN = 128
+_LEAST_FOR_A_STATION = 8
 
 
 @dataclass(eq=False)
@@ -42,6 +43,11 @@ class Backlog:
         self._inboxes: dict[Station, deque[Job]] = {station: deque() for station in roster.serving}
         # Oldest first, so that a key is finished and stored before later ones are raced.
         self._open: dict[Station, list[OpenJob]] = {station: [] for station in self._inboxes}
+        neighbours = Counter(station.machine for station in self._open)
+        self._most_open = {
+            station: max(_LEAST_FOR_A_STATION, _MOST_KEYS_OPEN // neighbours[station.machine])
+            for station in self._open
+        }
 
     @property
     def is_done(self) -> bool:
@@ -63,7 +69,7 @@ class Backlog:
             ready = next((each for each in opened if each.is_ready(built)), None)
             # Others are waiting to hear how a referred key fares.
             may_open = ready is None or (wants_more and not ready.job.case.failures)
-            if may_open and len(opened) < _MOST_KEYS_OPEN and (job := self._unopened(station)):
+            if may_open and len(opened) < self._most_open[station] and (job := self._unopened(station)):
                 return job
             if ready:
                 ready.is_movable = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Collection, Iterator
@@ -25,7 +26,7 @@ from nbxtune.runner.key_work import KeyWork
 from nbxtune.runner.ledger import Ledger, fingerprint_of
 from nbxtune.runner.lineup import Lineup, needs_survey
 from nbxtune.runner.stations import Station
-from nbxtune.store.entry import Entry, SearchRecord, join_marks
+from nbxtune.store.entry import Entry, SearchRecord, join_marks, mark
 from nbxtune.workers.rig import OutOfTimeError
 
 _REHEARSAL_ALLOWANCE_S = 40.0
@@ -41,6 +42,11 @@ class SweptKernel:
     """None where nothing is stored."""
     fresh: bool
     proving: bool
+
+    @functools.cached_property
+    def marks(self) -> dict[int, str]:
+        """Of the plan's configs, by their ids: hashing them anew for each key takes milliseconds."""
+        return {id(config): mark(config) for config in self.plan.configs or ()}
 
 
 class Contest:
@@ -59,7 +65,7 @@ class Contest:
 
     @property
     def untried(self) -> dict[str, Config]:
-        return {mark: e.config for mark, e in self.lineup.candidates.items() if not e.admitted}
+        return {m: e.config for m, e in self.lineup.candidates.items() if not e.admitted}
 
     @property
     def home(self) -> Station | None:
@@ -107,7 +113,7 @@ class Contest:
         with self._allowance():
             survey = self._survey() if needs_survey(plan, self.kernel.facts) else Survey()
         configs = self._select(plan.configs or survey.own_configs)
-        self.lineup = Lineup(configs)
+        self.lineup = Lineup(configs, self.kernel.marks)
         may_run = stored and stored.status != "revoked" and self._may_run(stored.config, configs)
         if stored and stands and may_run:
             self._tried_before = stored.search.marks
@@ -160,7 +166,7 @@ class Contest:
         work, lineup = self.work, self.lineup
         # On a new card, the earlier rounds' candidates are raced again.
         self._dealt.update(lineup.candidates if chosen is None else chosen)
-        picked = [entrant for mark, entrant in lineup.candidates.items() if mark in self._dealt]
+        picked = [entrant for m, entrant in lineup.candidates.items() if m in self._dealt]
         # The stored winner goes first, since it sets a tight budget. Rivals must set none, and go last.
         in_order = [*filter(None, [lineup.incumbent]), *picked, *lineup.guests]
         batch = [entrant for entrant in dict.fromkeys(in_order) if not entrant.admitted]

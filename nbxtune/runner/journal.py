@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nbxtune.core.errors import UsageError
-from nbxtune.core.events import Event, Progress, RunFinished
+from nbxtune.core.events import Event, KeyFinished, Progress, RunFinished
 from nbxtune.core.records import to_data
 
 FORMAT = 1
@@ -35,7 +38,7 @@ class Journal:
         if isinstance(event, Progress):
             return
         at = round(time.monotonic() - self._began, 3)
-        data = event.result.as_data() if isinstance(event, RunFinished) else to_data(event)
+        data = _data_of(event)
         if isinstance(event, RunFinished):
             (self.directory / "results.json").write_text(
                 json.dumps({"format": FORMAT, **data}, indent=1) + "\n"
@@ -49,3 +52,16 @@ class Journal:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _data_of(event: Event) -> dict[str, Any]:
+    if isinstance(event, RunFinished):
+        return event.result.as_data()
+    if not isinstance(event, KeyFinished):
+        return dict(to_data(event))
+    # Most candidates are JSON data as they stand, and converting them all took longer than their race.
+    candidates = [
+        to_data(each) if each.exclusion or not math.isfinite(each.deviation or 0.0) else vars(each)
+        for each in event.candidates
+    ]
+    return {**to_data(replace(event, candidates=())), "candidates": candidates}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nbxtune.core.keys import Config, digest
 from nbxtune.core.plan import KernelPlan
@@ -21,8 +21,9 @@ def needs_survey(plan: KernelPlan, facts: KernelFacts) -> bool:
 
 
 class Lineup:
-    def __init__(self, configs: Sequence[Config] = ()) -> None:
-        self.candidates = {mark(config): Entrant(config) for config in configs}
+    def __init__(self, configs: Sequence[Config] = (), known_marks: Mapping[int, str] | None = None) -> None:
+        known = known_marks or {}
+        self.candidates = {known.get(id(config)) or mark(config): Entrant(config) for config in configs}
         self.incumbent: Entrant | None = None
         self.default: Entrant | None = None
         self.baseline: Entrant | None = None

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from nbxtune.campaign.load import load_campaigns
@@ -137,11 +138,13 @@ class _Sweep:
             run_jobs(run, jobs)
 
     def _first_jobs(self, crew: Crew, kernels: _Kernels) -> Iterator[Job]:
-        for kernel, keys in kernels:
+        lines = [[(kernel, key_plan) for key_plan in keys] for kernel, keys in kernels]
+        # Several cards finish a kernel faster than the next one compiles, so all compile from the start.
+        takes_turns = sum(station.shelf is not None for station in crew.roster.serving) > 1
+        for kernel, key_plan in filter(None, chain(*(zip_longest(*lines) if takes_turns else lines))):
             in_rounds = self._deadline is not None or kernel.plan.search == "guided"
-            for key_plan in keys:
-                contest = self._open[crew, key_plan.key] = Contest(crew, kernel, key_plan)
-                yield self._job(contest, set() if in_rounds else None, not in_rounds)
+            contest = self._open[crew, key_plan.key] = Contest(crew, kernel, key_plan)
+            yield self._job(contest, set() if in_rounds else None, not in_rounds)
 
     def _job(self, contest: Contest, chosen: set[str] | None, is_last: bool) -> Job:
         return Job(functools.partial(self._steps, contest, chosen, is_last), contest.work.case, contest.home)

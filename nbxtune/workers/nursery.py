@@ -14,12 +14,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from nbxtune.core.errors import NbxtuneError
 from nbxtune.devices.discovery import DeviceChoice
+from nbxtune.workers import batches
 from nbxtune.workers.board import Board, Note, Stage
 from nbxtune.workers.machine import Role
 
@@ -128,21 +130,13 @@ class Nursery:
             self._process.wait()
         self._complaints.close()
 
-    def await_readable(self, handle: int) -> bool:
-        """Waits a moment at most."""
-        poller = select.poll()
-        poller.register(handle, select.POLLIN)
-        if self.halt.is_set():
-            raise Halted
-        return bool(poller.poll(_POLL_MS))
-
     def _ask(self, verb: str, argument: object, handles: list[int]) -> Any:
         with self._lock:
             if self.halt.is_set():
                 raise Halted
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(self._socket, [pickle.dumps((verb, argument))], handles)
-                while not self.await_readable(self._socket.fileno()):
+                while not _await_readable(self._socket.fileno(), self.halt):
                     pass
                 if reply := self._socket.recv(1024):
                     self._has_answered = True
@@ -158,34 +152,63 @@ class Nursery:
 class Worker:
     def __init__(self, nursery: Nursery, pid: int, connection: Connection, board: Board) -> None:
         self._nursery, self._pid, self._connection, self._board = nursery, pid, connection, board
+        self._answers: deque[Any] = deque()
+        self._batches_received = 0
+        self._lost: WorkerLostError | None = None
 
     def send(self, message: object) -> None:
         # A worker that has died is found out by the next `receive`.
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(OSError):
             self._connection.send(message)
 
     def receive(self, give_up_at: float = float("inf")) -> Any:
         """Raises WorkerLostError once the worker is gone, by its own doing or for passing a deadline."""
-        while not self._nursery.await_readable(self._connection.fileno()):
-            note = self._board.read()
-            if time.monotonic() > (
-                give_up_at if note.stage == Stage.IDLE else min(give_up_at, note.deadline)
-            ):
-                lost = WorkerLostError("it was ended", note, time.monotonic() - note.began, overran=True)
-                self.end()
-                raise lost
-        try:
-            return self._connection.recv()
-        except (EOFError, ConnectionError):
-            note = self._board.read()
-            how = _cause_of_death(self.end())
-            raise WorkerLostError(how, note, time.monotonic() - note.began, overran=False) from None
+        while not self._answers:
+            if self._lost:
+                raise self._lost
+            if _await_readable(self._connection.fileno(), self._nursery.halt):
+                self._read()
+            else:
+                self._end_if_overdue(give_up_at)
+        return self._answers.popleft()
 
     def end(self) -> int | None:
+        if self._connection.closed:
+            return None
         try:
             return self._nursery.end(self._pid)
         finally:
             self._connection.close()
+
+    def _read(self) -> None:
+        try:
+            batch = self._connection.recv_bytes()
+            self._batches_received += 1
+        except (EOFError, OSError):
+            note, batch = self._board.read(), self._board.read_tray(self._batches_received) or b""
+            how = _cause_of_death(self.end())
+            self._lost = WorkerLostError(how, note, time.monotonic() - note.began, overran=False)
+        self._answers += batches.unpack(batch)
+
+    def _end_if_overdue(self, give_up_at: float) -> None:
+        note = self._board.read()
+        if time.monotonic() <= (give_up_at if note.stage == Stage.IDLE else min(give_up_at, note.deadline)):
+            return
+        unsent = self._board.read_tray(self._batches_received)
+        # Unless it has moved on in this very moment.
+        if unsent is not None and self._board.read() == note:
+            self._lost = WorkerLostError("it was ended", note, time.monotonic() - note.began, overran=True)
+            self.end()
+            self._answers += batches.unpack(unsent)
+
+
+def _await_readable(handle: int, halt: threading.Event) -> bool:
+    """Waits a moment at most."""
+    poller = select.poll()
+    poller.register(handle, select.POLLIN)
+    if halt.is_set():
+        raise Halted
+    return bool(poller.poll(_POLL_MS))
 
 
 def _cause_of_death(code: int | None) -> str:

@@ -15,9 +15,9 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from nbxtune.workers.batches import BatchingConnection
 from nbxtune.workers.board import Board
 
 _PR_SET_PDEATHSIG = 1
@@ -79,7 +79,10 @@ def _fork(parent: socket.socket, serve: Callable[..., None], argument: Any, hand
                 os.set_inheritable(handle, False)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            serve(Connection(connection), Board(board), argument)
+            shared = Board(board)
+            line = BatchingConnection(connection, shared)
+            serve(line, shared, argument)
+            line.flush()
     except (EOFError, BrokenPipeError):
         pass
     except BaseException:
