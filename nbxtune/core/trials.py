@@ -12,6 +12,8 @@ from nbxtune.core.plan import KernelPlan, Problem
 from nbxtune.core.verdicts import Exclusion
 
 INTERPRETER = "cpu-interpreter"
+# Shared, so that a batch of answers carries it once.
+_NO_COVERAGE = Coverage()
 
 
 class Rival(Enum):
@@ -125,7 +127,7 @@ class Checked:
     """On the host's clock, so never less than the device's time."""
     launches: int = 1
     bitwise: bool = True
-    coverage: Coverage = field(default_factory=Coverage)
+    coverage: Coverage = _NO_COVERAGE
     swap_bytes: int | None = None
 
 

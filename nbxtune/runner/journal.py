@@ -61,7 +61,9 @@ def _data_of(event: Event) -> dict[str, Any]:
         return dict(to_data(event))
     # Most candidates are JSON data as they stand, and converting them all took longer than their race.
     candidates = [
-        to_data(each) if each.exclusion or not math.isfinite(each.deviation or 0.0) else vars(each)
+        vars(each) | {"exclusion": to_data(each.exclusion), "deviation": to_data(each.deviation)}
+        if each.exclusion or not math.isfinite(each.deviation or 0.0)
+        else vars(each)
         for each in event.candidates
     ]
     return {**to_data(replace(event, candidates=())), "candidates": candidates}

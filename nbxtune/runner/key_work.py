@@ -212,7 +212,10 @@ class KeyWork:
 
     def _failure_among(self, binaries: set[str]) -> Exclusion | None:
         built = self.station.shelf.built if self.station and self.station.shelf else {}
-        return next(filter(None, (built[binary].exclusion for binary in sorted(binaries))), None)
+        for binary in sorted(binaries):
+            if exclusion := built[binary].exclusion:
+                return exclusion
+        return None
 
     def _prove(
         self, entrant: Entrant, subjects: list[Subject], obstacles: list[set[str] | Exclusion]

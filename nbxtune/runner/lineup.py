@@ -57,4 +57,4 @@ class Lineup:
 
     @property
     def fastest_us(self) -> float | None:
-        return min((min(entrant.samples_us) for entrant in self.running if entrant.samples_us), default=None)
+        return min((time_us for entrant in self.running for time_us in entrant.samples_us), default=None)

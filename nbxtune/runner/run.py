@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 import threading
 import time
@@ -36,6 +37,8 @@ from nbxtune.workers.nursery import Halted, NoWorkersError
 from nbxtune.workers.pool import CompilePool
 
 _MOST_JOBS = 1024
+# A key makes thousands of objects and hardly a cycle. At its usual pace the collector takes a sixth of the time.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,9 @@ class Run:
     def ending_early(self, deadline: float | None = None) -> Iterator[None]:
         """Around the work. Whatever stops it, the keys that are done are still reported."""
         alarm = threading.Timer(min((deadline or 0) - time.monotonic(), threading.TIMEOUT_MAX), self.halt.set)
+        usual_pace = gc.get_threshold()
         try:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             if deadline is not None:
                 alarm.start()
             yield
@@ -163,6 +168,7 @@ class Run:
         except NoWorkersError as error:
             self.say(Tag.FAULT, str(error))
         finally:
+            gc.set_threshold(*usual_pace)
             alarm.cancel()
             self.halt.set()
             for pool in self._pools:

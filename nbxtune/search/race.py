@@ -80,7 +80,8 @@ class Race:
                 self._samples.setdefault(entrant, []).append(time_us)
 
     def _within(self, entrants: Collection[int], ratio: float) -> list[int]:
-        times = {e: Estimate.of(self._samples[e]).us for e in entrants if e not in self._out}
+        drawn = ((e, self._samples[e]) for e in entrants if e not in self._out)
+        times = {e: Estimate.of(samples).us if samples[1:] else samples[0] for e, samples in drawn}
         best = min(times.values(), default=0.0)
         return sorted(
             (e for e in times if ratio == math.inf or times[e] <= ratio * best), key=times.__getitem__

@@ -14,6 +14,7 @@ from nbxtune.core.keys import Key
 from nbxtune.core.text import LONGEST_SLUG, slug
 from nbxtune.store.entry import Entry, NewerFormatError
 from nbxtune.store.files import locked, write_atomically
+from nbxtune.store.neighbours import Neighbours
 
 _SIZE = re.compile(r"(\w+)=(\d+)(?:-(\d+))?_")
 
@@ -33,7 +34,7 @@ class Store:
         if root.exists() and not root.is_dir():
             raise StoreError(f"The store {root} is a file. Name a directory with --store.")
         self.root = root
-        self._keys: dict[Path, dict[str, Key]] = {}
+        self._neighbours: dict[Path, Neighbours] = {}
 
     def folder(self, device: str, triton: str, kernel: str) -> Path:
         return self.root.joinpath(slug(device), f"triton-{slug(triton)}", *map(slug, kernel.split("/", 1)))
@@ -77,9 +78,11 @@ class Store:
             after = change(before)
             if after is None or after == before:
                 return
-            if after.is_served:
-                self._retire_overlapping(path, after)
+            neighbours = self._retire_overlapping(path, after) if after.is_served else None
             write_atomically(path, after.dumps())
+            if neighbours:
+                neighbours.add(path.name, after.key)
+                neighbours.seal()
             Store.writes += 1
 
     def amend(self, entry: Entry, amended: Entry) -> None:
@@ -102,23 +105,22 @@ class Store:
     def campaign_file(self, entry: Entry) -> Path:
         return (self.root.resolve() / entry.campaign).resolve()
 
-    def _retire_overlapping(self, path: Path, newcomer: Entry) -> None:
+    def _retire_overlapping(self, path: Path, newcomer: Entry) -> Neighbours:
         """Comes before the newcomer's write, so that a crash never leaves two entries serving one size."""
-        # A file's name fixes its key, so each is read once.
-        keys = self._keys.setdefault(path.parent, {})
-        for name in entry_files(path.parent):
-            if name == path.name or (name in keys and not keys[name].overlaps(newcomer.key)):
-                continue
+        neighbours = self._neighbours.setdefault(path.parent, Neighbours(path.parent))
+        unseen = () if neighbours.is_sealed else set(entry_files(path.parent)) - neighbours.names
+        for name in sorted({*unseen, *neighbours.overlapping(newcomer.key)} - {path.name}):
             try:
                 other = read_entry(path.parent / name)
             except StoreError:
                 continue
             if other is None:
                 continue
-            keys[name] = other.key
+            neighbours.add(name, other.key)
             if other.is_served and other.key.overlaps(newcomer.key):
                 retired = replace(other, status="stale", reason=f"replaced by the key {newcomer.key.sizes}")
                 write_atomically(path.parent / name, retired.dumps())
+        return neighbours
 
 
 def entry_files(folder: Path) -> list[str]:

@@ -159,7 +159,7 @@ class Worker:
     def send(self, message: object) -> None:
         # A worker that has died is found out by the next `receive`.
         with contextlib.suppress(OSError):
-            self._connection.send(message)
+            self._connection.send_bytes(pickle.dumps(message))
 
     def receive(self, give_up_at: float = float("inf")) -> Any:
         """Raises WorkerLostError once the worker is gone, by its own doing or for passing a deadline."""

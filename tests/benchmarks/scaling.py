@@ -64,7 +64,8 @@ def campaign(keys):
 class Card:
     """Answers as a device worker does. Each method yields an answer with the seconds that it takes."""
 
-    def __init__(self):
+    def __init__(self, check_s):
+        self.check_s = check_s
         self.rng = random.Random(0)
         self.sent = set()
         self.typical_s = [
@@ -106,7 +107,7 @@ class Card:
     def screen(self, subject, trials, pace):
         for trial in trials:
             seconds = self.typical_s[subject.problem.shape["recorded"]][place_of(trial)]
-            yield Checked(wall_us=seconds * 1e6), seconds
+            yield Checked(wall_us=seconds * 1e6), seconds + self.check_s
 
     def sample(self, subject, trials, order):
         recorded = RECORDED["keys"][subject.problem.shape["recorded"]]["us"]
@@ -145,14 +146,14 @@ class Census:
 
 
 class Machine:
-    def __init__(self, name, cards, halt):
+    def __init__(self, name, cards, halt, check_s):
         self.name, self.halt, self.choice = name, halt, DeviceChoice("card")
         self.cards = []
         for _ in range(cards):
             ours, theirs = multiprocessing.Pipe()
             board = Board(Board.new_handle())
             forking = multiprocessing.get_context("fork")
-            forking.Process(target=Card().serve, args=(theirs, board), daemon=True).start()
+            forking.Process(target=Card(check_s).serve, args=(theirs, board), daemon=True).start()
             self.cards.append(Worker(self, 0, ours, board))
 
     def await_start(self):
@@ -167,10 +168,10 @@ class Machine:
 class Site:
     is_rehearsal, remark = False, ""
 
-    def __init__(self, cards):
+    def __init__(self, cards, check_s):
         self.halt = threading.Event()
         self.all = [
-            Machine(f"machine{first}", min(CARDS_PER_MACHINE, cards - first), self.halt)
+            Machine(f"machine{first}", min(CARDS_PER_MACHINE, cards - first), self.halt, check_s)
             for first in range(0, cards, CARDS_PER_MACHINE)
         ]
 
@@ -181,9 +182,9 @@ class Site:
         return self.all
 
 
-def simulate(cards, keys, folder):
+def simulate(cards, keys, folder, check_ms=0.0):
     (folder / "simulated.json").write_text(json.dumps(campaign(keys)))
-    site = Site(cards)
+    site = Site(cards, check_ms / 1e3)
     began, cpu_before = time.monotonic(), time.process_time()
     with open(os.devnull, "w") as console:
         options = SweepOptions(store=folder / "store", out=folder / "runs", seed=0)
@@ -193,9 +194,9 @@ def simulate(cards, keys, folder):
     return {"wall_s": wall_s, "cpu_s": cpu_s, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
 
 
-def measure(cards, keys):
+def measure(cards, keys, check_ms):
     """In a process of its own, so that the peak memory is this run's."""
-    command = [sys.executable, __file__, "--one", str(cards), str(keys)]
+    command = [sys.executable, __file__, "--one", str(cards), str(keys), "--check-ms", str(check_ms)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -203,16 +204,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keys", type=int, default=2000)
     parser.add_argument("--cards", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument(
+        "--check-ms",
+        type=float,
+        default=0.0,
+        help="assumed time to trace and check a candidate, which is not recorded",
+    )
     parser.add_argument("--one", type=int, nargs=2, metavar=("CARDS", "KEYS"), help="one run, as JSON")
     asked = parser.parse_args()
     if asked.one:
         with tempfile.TemporaryDirectory() as scratch:
-            return print(json.dumps(simulate(*asked.one, Path(scratch))))
+            return print(json.dumps(simulate(*asked.one, Path(scratch), asked.check_ms)))
     print("cards   keys   wall  efficiency  driver CPU  a key  driver memory")
     card_seconds = None
     runs = [(cards, asked.keys) for cards in asked.cards] + [(8, asked.keys // 2), (8, asked.keys * 2)]
     for cards, keys in runs:
-        run = measure(cards, keys)
+        run = measure(cards, keys, asked.check_ms)
         card_seconds = card_seconds or cards * run["wall_s"]
         efficiency = f"{card_seconds / cards / run['wall_s']:.0%}" if keys == asked.keys else ""
         print(
