@@ -63,10 +63,10 @@ class KeyWork:
         self.station, self._checks_passed = station, 0
         self.oracle_us, self.swap, self.control, self.clocks_mhz = None, SwapWatch(), ControlWatch(), {}
 
-    def doubt(self, charge: object, text: str) -> None:
+    def doubt(self, charge: object, text: str, *, is_of_one_trial: bool = False) -> None:
         """Comes before anything is blamed for a failure that may be the card's. Returns if it stands."""
         assert self.station is not None
-        failure = Failure(self.station, (self.plan.name, charge), text, self._checks_passed)
+        failure = Failure(self.station, (self.plan.name, charge), text, self._checks_passed, is_of_one_trial)
         self.crew.doubt(self.key, self.case, failure)
 
     def build(self, entrants: Sequence[Entrant]) -> Steps[None]:
@@ -153,7 +153,8 @@ class KeyWork:
         entrant.exclusion = exclusion
 
     def fault(self, exclusion: Exclusion, entrant: Entrant | None = None) -> None:
-        self.doubt((str(entrant), exclusion.reason), f"{exclusion}{f', under {entrant}' if entrant else ''}")
+        text = f"{exclusion}, under {entrant}" if entrant else str(exclusion)
+        self.doubt((str(entrant), exclusion.reason), text, is_of_one_trial=entrant is not None)
         if entrant:
             # The report below may end the run.
             entrant.exclusion = exclusion

@@ -27,6 +27,7 @@ class Failure:
     text: str
     progress: int
     """How many checks the key had passed there."""
+    is_of_one_trial: bool = False
 
 
 @dataclass
@@ -78,13 +79,13 @@ class Roster:
         with self._lock:
             here, serving = failure.station, self.serving
             self._witnesses[failure.charge].add(here)
-            is_trusted = here.place not in self.retired
-            if not serving or (is_trusted and (case.is_final or self._is_common(failure.charge, serving))):
+            # A kernel with one confirmed fault may have hundreds, and the key cannot move for each.
+            is_settled = case.is_final or (failure.is_of_one_trial and bool(case.upheld))
+            if not serving or (here in serving and (is_settled or self._is_common(failure.charge, serving))):
                 target = here
             else:
                 target = self._next_for(case, failure, serving)
             if target is here:
-                case.is_final = True
                 case.upheld.add(failure.charge)
                 return None
             case.failures.append(failure)

@@ -37,7 +37,7 @@ from nbxtune.workers.nursery import Halted, NoWorkersError
 from nbxtune.workers.pool import CompilePool
 
 _MOST_JOBS = 1024
-# A key makes thousands of objects and hardly a cycle. At its usual pace the collector takes a sixth of the time.
+# A key makes thousands of objects and hardly a cycle. Collecting as usual took a sixth of its time.
 _OBJECTS_PER_COLLECTION = 100_000
 
 

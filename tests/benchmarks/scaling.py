@@ -131,7 +131,7 @@ class Compiler:
         kernel, place = self.job.recipe.decode().split()
         recorded = {name: values[int(place)] for name, values in RECORDED["compile"][kernel].items()}
         time.sleep(recorded["seconds"])
-        fits = recorded["shared_bytes"] <= INFO.target.shared_bytes
+        fits = recorded["shared_bytes"] <= self.job.target.shared_bytes
         return Built(
             None if fits else Exclusion(Verdict.REFUSED, "out of shared memory"), recorded["seconds"]
         )

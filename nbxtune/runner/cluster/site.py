@@ -21,6 +21,7 @@ from nbxtune.runner.cluster.shipment import Shipment
 from nbxtune.workers.node import NodeHost
 
 _CLOSING_S = 5.0
+_SETTLING_S = 3.0
 _SPARE_CALLS = 4
 
 
@@ -70,8 +71,8 @@ class Cluster:
 
     def machines(self, run_directory: Path, jobs: int | None) -> Sequence[Node]:
         self._run_directory = run_directory
-        free = self._ray._private.state.available_resources_per_node()
         needed = "CPU" if self.is_rehearsal else "GPU"
+        free = self._free_resources(needed)
         for node in sorted(self._alive, key=lambda node: (node["NodeManagerAddress"], node["NodeID"])):
             if (resources := free.get(node["NodeID"], {})).get(needed, 0) >= 1:
                 self._nodes.append(self._host_on(node, resources, jobs))
@@ -92,6 +93,16 @@ class Cluster:
                     printed = log.result(max(0.0, give_up_at - time.monotonic()))
                     if printed and self._run_directory:
                         (self._run_directory / f"workers-{slug(name)}.log").write_bytes(printed)
+
+    def _free_resources(self, needed: str) -> dict[str, dict[str, float]]:
+        """Ray takes a moment to notice what a job that has just ended gave back."""
+        give_up_at = time.monotonic() + _SETTLING_S
+        total = sum(node["Resources"].get(needed, 0) for node in self._alive)
+        while True:
+            free: dict[str, dict[str, float]] = self._ray._private.state.available_resources_per_node()
+            if sum(each.get(needed, 0) for each in free.values()) >= total or time.monotonic() > give_up_at:
+                return free
+            time.sleep(0.1)
 
     def _host_on(self, node: dict[str, Any], free: dict[str, float], jobs: int | None) -> Node:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
