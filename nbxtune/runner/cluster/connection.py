@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import json
 import logging
 import os
 import signal
 import socket
-import tempfile
+import subprocess
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -20,8 +22,10 @@ from nbxtune.core.errors import UsageError
 
 LOCAL = "local"
 _KNOCK_S = 10.0
-# Only small messages pass through it, and Ray would otherwise set aside a third of the memory.
-_OBJECT_STORE_BYTES = 200 * 2**20
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from nbxtune.runner.cluster.local_head import main; main()"
+)
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this keeps Ray on loopback, and from finding its address by a route to a public DNS.
@@ -72,23 +76,14 @@ def private_ray() -> Iterator[Any]:
 def connected(address: str, archive: Path) -> Iterator[Any]:
     """Yields the `ray` module. Every actor finds the archive unpacked in its working directory."""
     with contextlib.ExitStack() as stack:
+        head = stack.enter_context(_local_head()) if address == LOCAL else None
         ray = stack.enter_context(private_ray())
         if ray.is_initialized():
             raise UsageError(
                 "This process is already connected to Ray, and the campaign's code can only be sent along "
                 "with a new connection. Call ray.shutdown() first."
             )
-        local = {}
-        if address == LOCAL:
-            # Not under TMPDIR, where the paths of Ray's sockets may be too long.
-            scratch = tempfile.TemporaryDirectory(prefix="nbxtune-", dir="/tmp", ignore_cleanup_errors=True)
-            local = {
-                "_temp_dir": stack.enter_context(scratch),
-                "include_dashboard": False,
-                "object_store_memory": _OBJECT_STORE_BYTES,
-                # Looking for one would ask a cloud's metadata server.
-                "resources": {"TPU": 0},
-            }
+        address = _address_of(head) if head else address
         stack.callback(ray.shutdown)
         try:
             with _keeping_sigterm(), warnings.catch_warnings(action="ignore"):
@@ -97,15 +92,40 @@ def connected(address: str, archive: Path) -> Iterator[Any]:
                     runtime_env={"working_dir": str(archive)},
                     logging_level=logging.CRITICAL,
                     log_to_driver=False,
-                    **local,
                 )
         except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
             raise UsageError(
-                f"--ray: cannot {'start a cluster' if local else f'join the cluster at {address}'}: {cause}. "
-                + ("Leave out --ray." if local else "Run this on one of its nodes, with its Ray and Python.")
+                f"--ray: cannot join the cluster at {address}: {cause}. "
+                "Run this on one of its nodes, with its Ray and Python."
             ) from None
         yield ray
+
+
+def _local_head() -> subprocess.Popen[str]:
+    """Leaving it as a context closes its input, and waits until it has ended the cluster."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT, json.dumps(sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def _address_of(head: subprocess.Popen[str]) -> str:
+    cause = "it died"
+    for line in head.stdout or ():
+        word, _, rest = line.strip().partition(" ")
+        if word == "address":
+            return rest
+        if word == "error":
+            cause = rest.rstrip(".")
+            break
+    raise UsageError(
+        f"--ray: cannot start a cluster: {cause}. Leave out --ray to use this machine without Ray."
+    )
 
 
 @contextlib.contextmanager
