@@ -119,6 +119,8 @@ class Entry:
             timing.baseline_us,
             self.proof.deviation,
             self.search.partial,
+            device=self.device,
+            triton=self.triton,
         )
 
     def dumps(self) -> str:

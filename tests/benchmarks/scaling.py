@@ -217,7 +217,9 @@ def main():
             return print(json.dumps(simulate(*asked.one, Path(scratch), asked.check_ms)))
     print("cards   keys   wall  efficiency  driver CPU  a key  driver memory")
     card_seconds = None
-    runs = [(cards, asked.keys) for cards in asked.cards] + [(8, asked.keys // 2), (8, asked.keys * 2)]
+    runs = [(cards, asked.keys) for cards in asked.cards]
+    if not asked.check_ms:
+        runs += [(8, asked.keys // 2), (8, asked.keys * 2)]
     for cards, keys in runs:
         run = measure(cards, keys, asked.check_ms)
         card_seconds = card_seconds or cards * run["wall_s"]
