@@ -45,7 +45,8 @@ class Card:
         return None if free is None else free + _memory()["reserved_bytes"]["all"]["current"]
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        # torch.cuda.synchronize spends longer in choosing the device than a short kernel takes.
+        torch._C._cuda_synchronize()
 
     def tidy(self) -> None:
         memory = _memory()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import importlib.util
@@ -115,13 +116,33 @@ def triton_version() -> str:
 def device_name(device: Any = None) -> str:
     """The store's name for a card's index, a torch device or the current device. A name stands for itself."""
     if device is None or str(device) == "cuda":
-        if not card_is_present():
-            return INTERPRETER
+        if name := _name_of_every_device():
+            return name
         torch = sys.modules.get("torch")
         return _card_name(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
     if indexed := re.fullmatch(r"(?:cuda:)?(\d+)", str(device)):
         return _card_name(int(indexed[1]))
     return INTERPRETER if str(device) in ("cpu", "interpreter") else str(device)
+
+
+@functools.cache
+def _name_of_every_device() -> str | None:
+    """None unless the cards are known to be alike. Asking torch would take seconds, and start CUDA."""
+    if not card_is_present():
+        return INTERPRETER
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        import pynvml
+
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        (name,) = {str(pynvml.nvmlDeviceGetName(card)) for card in cards}
+        # A partition has a name of its own.
+        with contextlib.suppress(pynvml.NVMLError_NotSupported):
+            if any(pynvml.nvmlDeviceGetMigMode(card)[0] for card in cards):
+                return None
+        return name
+    return None
 
 
 @functools.cache

@@ -62,6 +62,11 @@ class Allocations(TorchDispatchMode):
             self._meter(size)
         return self._adopt(result, size, unfilled=name in _UNFILLED)
 
+    def margins(self) -> list[tuple[torch.Tensor, int]]:
+        """Tensors that hold only the given value unless a margin has been written to."""
+        kept = [(live.margins, self._poison or 0) for live in self._live if live.margins is not None]
+        return [*kept, *((sides, False) for _, sides in self._damage)]
+
     def settle(self) -> None:
         """Queues the look at every margin. `damaged` then gives the answer."""
         self._retire(self._live)

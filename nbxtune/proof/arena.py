@@ -46,7 +46,7 @@ class Arena:
         for slot in self._slots.values():
             self._live[slot.start : slot.end] = as_bytes(made[slot.names[0]].untyped_storage())
         self._untouched = self._live.clone()
-        self._words = self._live.view(torch.int64), self._untouched.view(torch.int64)
+        self.words = self._live.view(torch.int64), self._untouched.view(torch.int64)
         self.inputs: dict[str, Any] = self._moved(inputs, self._live)
         self.originals: dict[str, Any] = self._moved(inputs, self._untouched)
         self._poison: Poison | None = None
@@ -108,7 +108,7 @@ class Arena:
         return copies + [(trees.bits(live[n]), trees.bits(originals[n])) for n in views if n not in whole]
 
     def is_intact(self) -> bool:
-        return trees.same_bits(*self._words)
+        return trees.same_bits(*self.words)
 
     def changed_inputs(self) -> list[str]:
         return [

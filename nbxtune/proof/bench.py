@@ -67,8 +67,11 @@ class Bench:
         self.arena.poison(poison)
         allocations = Allocations(None, poison.in_allocations, guard=True)
         result = launch(allocations)
+        outputs = dict(trees.leaves(result, "result")) | self._written
+        if self._precedent and self._is_flawless_repeat(outputs, allocations):
+            return self._precedent[1]
         allocations.settle()
-        judgement = self._judge(result, poison)
+        judgement = self._judge(result, outputs, poison)
         if self._oracle.free:
             self.note_changes()
         for target, source in self._undo_allowed:
@@ -88,22 +91,35 @@ class Bench:
             place = place or "far from any input"
         return Exclusion(Verdict.SCREEN, Cause.STRAY_WRITE, place) if place else None
 
-    def _judge(self, result: Any, poison: Poison) -> Judgement:
+    def _is_flawless_repeat(self, outputs: dict[str, Any], allocations: Allocations) -> bool:
+        """The usual case in one question to the device. A no is looked into piece by piece."""
+        if self._undo_allowed or (pairs := self._beside_precedent(outputs)) is None:
+            return False
+        words = [(trees.bits(first), trees.bits(now)) for first, now in pairs]
+        return trees.surely_equal([self.arena.words, *words, *allocations.margins()])
+
+    def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
         """Most configs give the very same bits, which is quicker to see than a deviation."""
-        outputs = dict(trees.leaves(result, "result")) | self._written
         if self._precedent:
-            first, judgement = self._precedent
-            if first.keys() == outputs.keys() and all(_is_same(first[n], outputs[n]) for n in first):
-                return judgement
+            pairs = self._beside_precedent(outputs)
+            if pairs is not None and all(trees.same_bits(*pair) for pair in pairs):
+                return self._precedent[1]
             self.repeats_agree = False
         judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
         if not self._precedent and not judgement.exclusion:
             self._precedent = trees.map_tensors(lambda output: output.detach().clone(), outputs), judgement
         return judgement
 
+    def _beside_precedent(self, outputs: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """None if they differ in anything but their tensors' contents."""
+        first = self._precedent[0] if self._precedent else {}
+        if first.keys() != outputs.keys() or any(_form(first[n]) != _form(outputs[n]) for n in first):
+            return None
+        return [(tensor, outputs[n]) for n, tensor in first.items() if isinstance(tensor, torch.Tensor)]
 
-def _is_same(first: Any, now: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
-        return (first.dtype, first.device) == (now.dtype, now.device) and trees.same_bits(first, now)
-    # Any other object may hide tensors.
-    return isinstance(first, int | float | str | None) and type(first) is type(now) and first == now
+
+def _form(output: Any) -> object:
+    if isinstance(output, torch.Tensor):
+        return output.dtype, output.shape, output.device
+    # Any other object may hide tensors, and so is like no other.
+    return repr(output) if isinstance(output, int | float | str | None) else object()

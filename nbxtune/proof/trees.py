@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -78,3 +79,24 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and all(
         torch.equal(bits(one[piece]), bits(other[piece].to(one.dtype))) for piece in pieces(one.shape)
     )
+
+
+def surely_equal(pairs: Sequence[tuple[torch.Tensor, torch.Tensor | int]]) -> bool:
+    """Waits for the device only once. False too if they are large, or on several devices."""
+    starts = [0, *itertools.accumulate(one.numel() for one, _ in pairs)]
+    device = pairs[0][0].device
+    if starts[-1] > 2 * PIECE_ELEMENTS or any(one.device != device for one, _ in pairs):
+        return False
+    differs = torch.empty(starts[-1], dtype=torch.bool, device=device)
+    for (one, other), start in zip(pairs, starts, strict=False):
+        torch.ne(one, other, out=differs.as_strided(one.shape, _dense_strides(one), start))
+    return not differs.any()
+
+
+def _dense_strides(tensor: torch.Tensor) -> list[int]:
+    """With the axes in the tensor's own order in memory."""
+    shape, own = tensor.shape, tensor.stride()
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=own.__getitem__):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return strides

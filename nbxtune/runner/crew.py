@@ -33,6 +33,8 @@ class Crew:
 
     def describe(self, plan: KernelPlan) -> KernelFacts | None:
         """None once there is no card left to ask."""
+        for shelf in filter(None, (station.shelf for station in self.roster.serving)):
+            shelf.pool.prime(shelf, replace(plan, configs=None))
         for station in self.roster.serving:
             try:
                 return station.rig.describe(plan)

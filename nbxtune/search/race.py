@@ -15,13 +15,16 @@ Sampler: TypeAlias = Callable[[list[int]], Sequence[float | None]]
 """Times the entrants in the order given. None: that entrant is out."""
 
 # A winner's worst single sample has been seen at 1.72 x the fastest sample of anyone.
-_SECOND_SAMPLE_WITHIN = 2.5
+_SECOND_SAMPLE_WITHIN = 2.0
 # The samples that each survivor has after a heat, and how far behind the leader it may then be at most.
 _HEATS = ((2, 1.25), (5, 1.12), (10, 1.06), (20, 1.04))
 _SURE_ERRORS = 3.0
 _FINALISTS = 4
 _FINAL_SAMPLES = 24
 _FEWEST_FINAL_SAMPLES = 3
+# A guest this far behind is timed only to show the gain.
+_FAR_BEHIND = 1.2
+_SAMPLES_FAR_BEHIND = 8
 # Long launches are steady, and need few samples: this much time for each entrant is enough.
 _ENOUGH_US = 10_000.0
 
@@ -51,16 +54,19 @@ class Race:
                 break
             self._draw({e: min(samples, self._enough(e)) - len(self._samples[e]) for e in alive})
             alive = self._within(alive, min(widest, self._doubt(alive)))
-        finals = self.final([*alive[:_FINALISTS], *guests])
+        finals = self._final(alive[:_FINALISTS], guests)
         ranked = self._within(contenders, math.inf)
         order = sorted(ranked, key=lambda entrant: finals[entrant].us if entrant in finals else math.inf)
         return Standings(order, finals, self._samples)
 
-    def final(self, entrants: Collection[int]) -> dict[int, Estimate]:
-        entrants = list(dict.fromkeys(entrants))
+    def _final(self, ranked: Sequence[int], guests: Collection[int]) -> dict[int, Estimate]:
+        entrants = list(dict.fromkeys([*ranked, *guests]))
         self._draw({entrant: 1 for entrant in entrants if entrant not in self._samples})
         before = {entrant: len(self._samples[entrant]) for entrant in entrants if entrant not in self._out}
-        self._draw({e: max(_FEWEST_FINAL_SAMPLES, min(_FINAL_SAMPLES, self._enough(e))) for e in before})
+        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(_FINAL_SAMPLES, self._enough(e))) for e in before}
+        first_us = {entrant: min(self._samples[entrant]) for entrant in before}
+        far_us = _FAR_BEHIND * min((first_us[e] for e in ranked if e in first_us), default=math.inf)
+        self._draw({e: min(n, _SAMPLES_FAR_BEHIND) if first_us[e] > far_us else n for e, n in wanted.items()})
         return {e: Estimate.of(self._samples[e][start:]) for e, start in before.items() if e not in self._out}
 
     def _enough(self, entrant: int) -> int:

@@ -45,6 +45,8 @@ def _compile(job: CompileJob, board: Board, *, with_resources: bool) -> Built:
             imports.load(ref, plan.campaign_file)
         refusals = refusal_classes(plan)
         began = time.monotonic()
+        if not job.recipe:
+            return Built()
         if job.launcher_only:
             binaries.build_launcher(job.recipe, job.target)
             return Built()

@@ -24,6 +24,7 @@ _COMPILES_PER_WORKER = 250
 class CompileJob:
     plan: KernelPlan
     recipe: bytes
+    """Empty where the job is only to import the plan's code."""
     target: Target
     launcher_only: bool = False
 
@@ -98,6 +99,12 @@ class CompilePool:
                         self._add(shelf, binary.launcher_id, replace(job, launcher_only=True), (-1,))
                 elif urgent and binary.id in shelf.waiting:
                     heapq.heappush(self._queue, (turn, next(self._tickets), shelf, binary.id))
+
+    def prime(self, shelf: Shelf, plan: KernelPlan) -> None:
+        """A library can take seconds to import, which the workers may as well spend before any is needed."""
+        with self._lock:
+            for index in range(self.size if not shelf.known else 0):
+                self._add(shelf, f"import {index}", CompileJob(plan, b"", shelf.target), (-2,))
 
     def await_news(self, finished_so_far: int, timeout_s: float) -> None:
         with self._lock:

@@ -36,7 +36,7 @@ def copy_kernel(x, out, n, steps, HAZARD: tl.constexpr, BLOCK: tl.constexpr):
     if HAZARD == "slow":
         values = dawdle(values, steps)
     if HAZARD == "hang":
-        values = dawdle(values, steps * 400)
+        values = dawdle(values, steps * 1000)
     if HAZARD == "typo":
         values = tl.laod(x + at)
     if HAZARD == "illegal_address":

@@ -59,7 +59,8 @@ def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
 def test_a_config_raced_against_itself_is_a_tie(recorded):
     times = min(filter(None, recorded["us"]), key=statistics.median)
     rng = random.Random(0)
-    finals = [Race(lambda order: rng.choices(times, k=len(order)), rng).final([0, 1]) for _ in range(100)]
+    races = [Race(lambda order: rng.choices(times, k=len(order)), rng) for _ in range(100)]
+    finals = [race.run([0, 1], guests=[0, 1]).finals for race in races]
     assert sum(one.beats(other) for one, other in map(dict.values, finals)) <= 2
 
 
