@@ -68,13 +68,14 @@ def under(inner: Handler | None, run: Any, kernel: Any, args: Any, kwargs: dict[
 
 def calling_code() -> CodeType:
     """The code that made the launch. Only a handler itself may ask."""
-    frame = sys._getframe(3)
-    while frame.f_back and (
-        frame.f_code is _BRACKETS
-        or (frame.f_code.co_qualname.endswith(".run") and _is_kernel(frame.f_locals.get("self")))
+    depth = 3
+    while (code := sys._getframe(depth).f_code) is _BRACKETS or (
+        code.co_name == "run"
+        and code.co_qualname != "run"
+        and _is_kernel(sys._getframe(depth).f_locals.get("self"))
     ):
-        frame = frame.f_back
-    return frame.f_code
+        depth += 1
+    return code
 
 
 def _is_kernel(thing: object) -> bool:

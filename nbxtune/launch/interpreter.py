@@ -1,10 +1,12 @@
-"""Makes Triton's interpreter fit to rehearse in: mends one bug, and owns up to what it computes wrongly."""
+"""Makes Triton's interpreter fit to rehearse in: mends its bugs, and owns up to what it computes wrongly."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
 
@@ -21,8 +23,21 @@ def mend() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter._convert_float = functools.partial(_convert_float, interpreter._convert_float)
     interpreter.InterpreterBuilder.get_bf16_ty = _refuse_bf16
     interpreter.InterpreterBuilder.create_dot_scaled = _refuse_dot_scaled
+
+
+def _convert_float(stock: Any, data: Any, source: Any, target: Any, rounding: Any) -> Any:
+    """Triton's own drops the carry when it rounds up to fp8, and so turns 7.9 into 4."""
+    import torch
+
+    narrow = {"fp8e5": torch.float8_e5m2, "fp8e4nv": torch.float8_e4m3fn}.get(str(target))
+    if narrow is None or data.dtype.kind != "f" or rounding != ir.ROUNDING_MODE.RTNE:
+        return stock(data, source, target, rounding)
+    # A card saturates.
+    largest = torch.finfo(narrow).max
+    return torch.tensor(data).clamp(-largest, largest).to(narrow).view(torch.uint8).numpy()
 
 
 def require_computable(arguments: Iterable[Any]) -> None:

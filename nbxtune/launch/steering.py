@@ -27,7 +27,8 @@ class Steering:
     """The Python function of the kernel that is tuned."""
     values: Config
     others: OthersValues
-    compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    compiling: Callable[[], contextlib.AbstractContextManager[None]] | None = None
+    """Surrounds each compile. None: the call has been made before, and its launches need no watching."""
     witness: Callable[[Any, CodeType, Any, dict[str, Any]], None] | None = None
     """Hears of each launch as the host code makes it."""
 
@@ -55,7 +56,8 @@ class Steering:
             values = self.values
         else:
             values = self.others(kernel, intercept.calling_code(), args, kwargs)
-        return Route(values, self._launch)(stock, kernel, args, kwargs)
+        arrive = self._launch if self.compiling else intercept.pass_on
+        return Route(values, arrive)(stock, kernel, args, kwargs)
 
     def _launch(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(kernel, InterpretedFunction):
@@ -68,5 +70,6 @@ class Steering:
             del kernel._do_compile
 
     def _compile(self, kernel: Any, specialisation: tuple[Any, ...]) -> Any:
+        assert self.compiling is not None
         with self.compiling():
             return JITFunction._do_compile(kernel, *specialisation)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITFunction, KernelInterface
 
 
 def is_kernel(thing: object) -> bool:
@@ -95,6 +95,11 @@ def is_kept(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], values: Map
 
 def _matching(configs: Sequence[Any], values: Mapping[str, Any]) -> Any:
     return next((live for live in configs if values.items() <= live.all_kwargs().items()), None)
+
+
+def takes_as_keywords(kernel: Any, args: Sequence[Any], values: Mapping[str, Any]) -> bool:
+    """Whether it is a bare `@triton.jit` function, none of whose positional arguments the values replace."""
+    return type(kernel) is JITFunction and values.keys().isdisjoint(kernel.arg_names[: len(args)])
 
 
 def with_values(

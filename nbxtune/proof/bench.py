@@ -62,13 +62,17 @@ class Bench:
             self._seen_changed.update(changed)
             self._undo_seen = self.arena.restorer(self._oracle.written, self._seen_changed)
 
-    def check(self, launch: Callable[[Allocations], Any], poison: Poison) -> Judgement:
-        """`launch` runs the call under the given watch, and waits for the device."""
+    def check(
+        self, call: Callable[[Allocations], Any], wait: Callable[[], object], poison: Poison
+    ) -> Judgement:
+        """`call` runs under the given watch, and `wait` waits for the device."""
         self.arena.poison(poison)
         allocations = Allocations(None, poison.in_allocations, guard=True)
-        result = launch(allocations)
+        result = call(allocations)
         outputs = dict(trees.leaves(result, "result")) | self._written
-        if self._precedent and self._is_flawless_repeat(outputs, allocations):
+        differs = self._differences_from_a_repeat(outputs, allocations)
+        wait()
+        if self._precedent and differs is not None and not differs:
             return self._precedent[1]
         allocations.settle()
         judgement = self._judge(result, outputs, poison)
@@ -91,12 +95,14 @@ class Bench:
             place = place or "far from any input"
         return Exclusion(Verdict.SCREEN, Cause.STRAY_WRITE, place) if place else None
 
-    def _is_flawless_repeat(self, outputs: dict[str, Any], allocations: Allocations) -> bool:
-        """The usual case in one question to the device. A no is looked into piece by piece."""
-        if self._undo_allowed or (pairs := self._beside_precedent(outputs)) is None:
-            return False
+    def _differences_from_a_repeat(
+        self, outputs: dict[str, Any], allocations: Allocations
+    ) -> torch.Tensor | None:
+        """Settles the usual case in one question, which is queued while the kernel runs."""
+        if not self._precedent or self._undo_allowed or (pairs := self._beside_precedent(outputs)) is None:
+            return None
         words = [(trees.bits(first), trees.bits(now)) for first, now in pairs]
-        return trees.surely_equal([self.arena.words, *words, *allocations.margins()])
+        return trees.any_differ([self.arena.words, *words, *allocations.margins()])
 
     def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
         """Most configs give the very same bits, which is quicker to see than a deviation."""

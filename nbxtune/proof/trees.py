@@ -81,16 +81,16 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
-def surely_equal(pairs: Sequence[tuple[torch.Tensor, torch.Tensor | int]]) -> bool:
-    """Waits for the device only once. False too if they are large, or on several devices."""
+def any_differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor | int]]) -> torch.Tensor | None:
+    """Left on the device, so that nothing waits yet. None if they are large, or on several devices."""
     starts = [0, *itertools.accumulate(one.numel() for one, _ in pairs)]
     device = pairs[0][0].device
     if starts[-1] > 2 * PIECE_ELEMENTS or any(one.device != device for one, _ in pairs):
-        return False
+        return None
     differs = torch.empty(starts[-1], dtype=torch.bool, device=device)
     for (one, other), start in zip(pairs, starts, strict=False):
         torch.ne(one, other, out=differs.as_strided(one.shape, _dense_strides(one), start))
-    return not differs.any()
+    return differs.any()
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:

@@ -17,7 +17,7 @@ Sampler: TypeAlias = Callable[[list[int]], Sequence[float | None]]
 # A winner's worst single sample has been seen at 1.72 x the fastest sample of anyone.
 _SECOND_SAMPLE_WITHIN = 2.0
 # The samples that each survivor has after a heat, and how far behind the leader it may then be at most.
-_HEATS = ((2, 1.25), (5, 1.12), (10, 1.06), (20, 1.04))
+_HEATS = ((2, 1.2), (5, 1.08), (10, 1.045), (16, 1.03))
 _SURE_ERRORS = 3.0
 _FINALISTS = 4
 _FINAL_SAMPLES = 24

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, Literal, TypeAlias
 
 from nbxtune.core.errors import KeyNotCertified
-from nbxtune.core.keys import digest
+from nbxtune.core.keys import Config, digest
 from nbxtune.core.trials import INTERPRETER
 from nbxtune.core.verdicts import Tag
 from nbxtune.devices import discovery
@@ -80,6 +80,8 @@ class Server:
             otherwise = self._tune if self._on_miss == "tune" else FirstViable(kernel, args, kwargs)
             launcher = (wrappers.python_function(kernel).__name__, caller_of(code))
             return functools.partial(self._miss, found, device, launcher, otherwise)
+        if wrappers.takes_as_keywords(kernel, args, found.config):
+            return functools.partial(self._plain_hit, found.config)
         route = Route(found.config)
         if tuner := wrappers.autotuner(kernel):
             reached = wrappers.at_autotuner(kernel, args, kwargs)
@@ -99,6 +101,12 @@ class Server:
     def _hit(self, route: Route, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (self._counts or self._start_counting())[HITS] += 1
         return route(stock, kernel, args, kwargs)
+
+    def _plain_hit(self, config: Config, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What a route would do, in a third of its time."""
+        (self._counts or self._start_counting())[HITS] += 1
+        kwargs.update(config)
+        return stock(kernel, *args, **kwargs)
 
     def _miss(
         self,

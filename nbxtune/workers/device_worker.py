@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -35,7 +34,6 @@ _LEAST_SETUP_S = 300.0
 
 
 def serve(connection: Connection, board: Board, choice: DeviceChoice) -> None:
-    faulthandler.enable()
     tuning.in_worker = True
     try:
         device = open_device(choice)

@@ -58,7 +58,8 @@ class LiveRuns:
 
     def screen(self, trial: Trial, budget: Budget | None) -> Checked:
         if trial is Rival.BASELINE:
-            self._launch(trial, self._steering(trial), contextlib.nullcontext(), None)
+            self._call(trial, self._steering(trial), contextlib.nullcontext(), None)
+            self._wait(None)
             self._bench.note_changes()
             self._bench.restore()
             return Checked()
@@ -98,7 +99,8 @@ class LiveRuns:
     def rehearse(self, trial: Trial) -> None:
         """Makes torch load what a check needs, while there is nothing else to do."""
         skipping = Tracing(self._code.function, [], self._code.others)
-        self._bench.check(lambda watch: self._launch(trial, skipping, watch, None)[0], ROUNDS[0])
+        call = functools.partial(self._call, trial, skipping, budget=None)
+        self._bench.check(call, self._device.synchronize, ROUNDS[0])
 
     def restore(self) -> None:
         self._bench.arena.restore()
@@ -122,6 +124,8 @@ class LiveRuns:
 
     def _run(self, trial: Trial) -> Run:
         steering, call = self._steering(trial), self._code.host_call(trial, self._bench.arena.inputs)
+        # It would also make a cycle, and keep this bench's memory until the collector came by.
+        steering.compiling = None
 
         def run() -> None:
             with steering:
@@ -162,38 +166,41 @@ class LiveRuns:
         return timed
 
     def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
-        wall_us = 0.0
-
-        def launch(allocations: Allocations) -> Any:
-            nonlocal wall_us
-            result, wall_us = self._launch(trial, steering, allocations, budget)
-            return result
-
-        judgement = self._bench.check(launch, poison)
+        began = time.perf_counter()
+        waits_end: list[float] = []
+        call = functools.partial(self._call, trial, steering, budget=budget)
+        judgement = self._bench.check(call, lambda: waits_end.append(self._wait(budget)), poison)
+        wall_us = (waits_end[0] - began) * 1e6
         exclusion = judgement.exclusion and replace(judgement.exclusion, hint=self._hint(judgement, steering))
         return Checked(exclusion, judgement.deviation, judgement.tolerance, wall_us)
 
-    def _launch(
+    def _call(
         self,
         trial: Trial,
         steering: Steering | Tracing,
         watch: contextlib.AbstractContextManager[Any],
         budget: Budget | None,
-    ) -> tuple[Any, float]:
-        timeout_s = self._rules.launch_timeout_s
-        stage, limit_s = (Stage.BUDGETED_LAUNCH, budget.patience_s) if budget else (Stage.LAUNCH, timeout_s)
+    ) -> Any:
+        stage, limit_s = self._deadline(budget)
         call = self._code.host_call(trial, self._bench.arena.inputs)
         # On a card the call only queues work, and may first load a library, which is no config's slowness.
-        self._board.post(stage, limit_s if self._device.info.is_rehearsal else max(limit_s, timeout_s))
-        began = time.perf_counter()
+        loading_s = 0 if self._device.info.is_rehearsal else self._rules.launch_timeout_s
+        self._board.post(stage, max(limit_s, loading_s))
         with steering, watch:
-            result = call()
-        self._board.post(stage, limit_s)
+            return call()
+
+    def _wait(self, budget: Budget | None) -> float:
+        """Returns when the device had finished."""
+        self._board.post(*self._deadline(budget))
         self._device.synchronize()
-        wall_us = (time.perf_counter() - began) * 1e6
         # The campaign's own check may be slow, but is not allowed to hang.
-        self._board.post(Stage.LAUNCH, 10 * timeout_s)
-        return result, wall_us
+        self._board.post(Stage.LAUNCH, 10 * self._rules.launch_timeout_s)
+        return time.perf_counter()
+
+    def _deadline(self, budget: Budget | None) -> tuple[Stage, float]:
+        if budget is None:
+            return Stage.LAUNCH, self._rules.launch_timeout_s
+        return Stage.BUDGETED_LAUNCH, budget.patience_s
 
     def _steering(self, trial: Trial, inputs: dict[str, Any] | None = None) -> Steering:
         values = self._code.values_for_launch(trial, inputs or self._bench.arena.inputs)

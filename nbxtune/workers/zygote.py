@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import os
 import pickle
@@ -79,6 +80,7 @@ def _fork(parent: socket.socket, serve: Callable[..., None], argument: Any, hand
                 os.set_inheritable(handle, False)
             os.dup2(log, 1)
             os.dup2(log, 2)
+            faulthandler.enable()
             shared = Board(board)
             line = BatchingConnection(connection, shared)
             serve(line, shared, argument)

@@ -1,9 +1,11 @@
 """What one more key costs, and whether memory grows: the reference sweep, once and ten times over."""
 
 import contextlib
+import json
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -39,6 +41,10 @@ def main(folder):
     for keys, (wall, host, device) in ((KEYS, once), (10 * KEYS, tenfold)):
         print(f"{keys:4} keys: {wall:5.1f} s, {host:.2f} GB on the host, {device:.2f} GB on the card")
     print(f"one more key: {(tenfold[0] - once[0]) / (9 * KEYS):.3f} s")
+    steps = Counter()
+    for line in max((folder / "runs").glob("*/journal.jsonl")).read_text().splitlines():
+        steps.update(json.loads(line).get("seconds") if '"KeyFinished"' in line else {})
+    print(", ".join(f"{step} {seconds / (10 * KEYS) * 1e3:.0f} ms" for step, seconds in steps.items()))
 
 
 if __name__ == "__main__":

@@ -70,3 +70,21 @@ def test_an_endless_compile_is_ended(project):
     )
     assert ran.verdicts() == {"endless_compile": "slow", "none": "won"}
     assert "compile ended after" in ran.lines("SLOW")[0] and not project.processes()
+
+
+def test_a_finished_keys_memory_is_freed_without_waiting_for_the_collector(project):
+    project.write(
+        "watchful.py",
+        """
+        import gc, weakref, sound
+        gc.disable()
+        seen = weakref.WeakValueDictionary()
+
+        def run(x, y):
+            seen[len(x)] = x
+            assert len(seen) == 1, f"the inputs of sizes {list(seen)} are all alive"
+            return sound.axpy(x, y)
+        """,
+    )
+    campaign = project.campaign(k=axpy(call="watchful.py:run", shapes={"n": [100, 200, 300]}))
+    assert len(project.run("sweep", campaign, "--jobs", 1).lines("WINNER")) == 3

@@ -55,7 +55,7 @@ def test_right_kernels_are_not_rejected(project):
     assert {c["verdict"] for event in ran.finished for c in event["candidates"]} == {"won", "beaten"}
     assert "default is out" not in ran.text
     entries = {entry["kernel"].partition("/")[2]: entry for entry in project.entries()}
-    assert len(project.entries()) == 18
+    assert len(project.entries()) == 19
     assert set(ran.verdicts("own_list")) == {32, 64, 128}, "the kernel's own pruning applies"
     assert [shape["n"] for shape in entries["in_place"]["proof"]["shapes"]][:3] == [200, 129, 256]
     assert entries["in_place"]["proof"]["shapes"][3]["n"] % 2 == 1

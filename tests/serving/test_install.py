@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import types
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from triton.runtime import Autotuner
 import nbxtune
 from nbxtune.devices import borrowed, host
 from nbxtune.launch import stock_tuner
-from nbxtune.serving import server
+from nbxtune.serving import referee, server
 
 pytestmark = pytest.mark.triton
 
@@ -88,7 +87,7 @@ def test_a_choice_made_while_swap_grew_stays_out_of_the_disk_cache(tune, monkeyp
     monkeypatch.setattr(Autotuner, "check_disk_cache", disk_cache)
     monkeypatch.setattr(Autotuner, "cache_results", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(host, "swap_used_bytes", itertools.count(0, growth).__next__)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: types.SimpleNamespace(is_integrated=1))
+    monkeypatch.setattr(referee, "BorrowedDevice", lambda **_: borrowed.BorrowedDevice(interpreted=True))
     nbxtune.install()
     assert len(tune(128, 256).cache) == 1
     stock_tuner.uninstall()
