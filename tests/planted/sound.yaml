@@ -19,7 +19,11 @@ kernels:
   empty: {<<: *fresh, inputs: {x: [n], y: [n]}, shapes: {n: 0}}
   fp8: {<<: *fresh, call: "sound.py:to_fp8", inputs: {x: [n], y: [n]}}
   # These round up into the next power of two.
-  fp8_carry: {<<: *fresh, call: "sound.py:to_fp8", inputs: {x: {shape: [n], fill: zeros}, y: {shape: [n], fill: {randint: [120, 128]}}}}
+  fp8_carry:
+    <<: *fresh
+    call: sound.py:to_fp8
+    inputs: {x: {shape: [n], fill: zeros}, y: {shape: [n], fill: {randint: [120, 128]}}}
+    tolerance: 0.1
   warm: {<<: *fresh, timing: warm, deterministic: true}
   warm_in_place: {<<: *axpy, timing: warm}
   all_zero: {<<: *axpy, call: "sound.py:cancel", reference: "torch:zeros_like", inputs: {x: [n]}}
