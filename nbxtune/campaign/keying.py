@@ -44,7 +44,9 @@ class KeyMaker:
         if buckets:
             lowest = {name: bucket.low for name, bucket in buckets.items()}
             highest = {name: bucket.high for name, bucket in buckets.items()}
-            for aims in (lowest, highest, ragged_sizes(buckets)):
+            # Sizes that always move together would hide a kernel that takes one for another.
+            crossed = [highest | {name: low} for name, low in lowest.items() if len(buckets) > 1]
+            for aims in (lowest, highest, ragged_sizes(buckets), *crossed):
                 shapes.append(self.nearest_legal(aims, buckets, timed) or timed.shape)
                 self._require_held(key, shapes[-1], timed)
         variants = {_variant(timed, buckets): timed}

@@ -18,7 +18,10 @@ from nbxtune.store.settings import absolute
 
 app = typer.Typer()
 
-Command = Annotated[list[str] | None, Argument(metavar="-- COMMAND...", show_default=False)]
+Command = Annotated[
+    list[str] | None,
+    Argument(metavar="COMMAND", help="The program and its arguments, after --.", show_default=False),
+]
 # The program's own flags follow its name, with or without `--`.
 _PROGRAM_ENDS_FLAGS = {"allow_interspersed_args": False}
 

@@ -17,7 +17,9 @@ from nbxtune.report.screen import Screen
 
 app = typer.Typer()
 
-Campaigns = Annotated[list[Path] | None, Argument(metavar="CAMPAIGN...", show_default=False)]
+Campaigns = Annotated[
+    list[Path] | None, Argument(metavar="CAMPAIGN", help="Campaign files.", show_default=False)
+]
 
 
 class _WithBareRay(TyperCommand):
@@ -121,7 +123,9 @@ def certify(
 
 @app.command(epilog="Example: nbxtune plan campaigns/fp4.yaml --target sm_100")
 def plan(
-    campaigns: Annotated[list[Path], Argument(metavar="CAMPAIGN...", show_default=False)],
+    campaigns: Annotated[
+        list[Path], Argument(metavar="CAMPAIGN", help="Campaign files.", show_default=False)
+    ],
     target: Annotated[
         str | None, Option(metavar="CARD", help="Compile for sm_80, sm_90, sm_100, gfx942...")
     ] = None,

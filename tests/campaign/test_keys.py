@@ -29,7 +29,9 @@ def test_a_key_is_timed_at_its_largest_size_and_proven_across_its_bucket(load):
 def test_ragged_sizes_are_odd_and_differ_between_names(load):
     _, keys = load(shapes="{M: {from: 16, to: 4096}, N: M}", buckets="{M: pow2, N: pow2}")
     for key in keys:
-        rows, columns = sizes(key, "M", "N")[-1]
+        *_, (rows, columns), few_rows, few_columns = sizes(key, "M", "N")
+        low, high = key.key.parts[0][1]
+        assert (few_rows, few_columns) == ((low, high), (high, low))
         assert rows % 2 == columns % 2 == 1 and rows != columns
         assert all(key.key.holds(problem.shape) for problem in key.also_proven)
 
