@@ -1,17 +1,16 @@
-"""Real-ESRGAN x4 with random weights, on the bundled convolution: esrgan.py [winners | defaults | cudnn]
+"""Real-ESRGAN x4 with random weights, on the bundled convolution.
 
-Run `winners` under `nbxtune run --strict`. Each time is the device's, from replays of a CUDA graph.
+The winners run under `serve("error")`, so a miss ends it. Each time is from replays of a CUDA graph.
 """
 
 import functools
-import os
-import sys
 import tempfile
 
 import torch
 import triton
 from torch.nn import functional
 
+import nbxtune
 from nbxtune.kernels import conv2d
 
 TILE = (240, 320)
@@ -50,22 +49,28 @@ def upscale(image, convolve):
     return layer(activated(x, "large", FEATURES), "tail", 3)
 
 
-def main(how="winners"):
-    if how == "defaults":
-        os.environ["NBXTUNE_STORE"] = os.path.join(tempfile.gettempdir(), "no-such-store")
-    torch.manual_seed(0)
-    image = torch.rand(1, 3, *TILE, device="cuda").half().contiguous(memory_format=torch.channels_last)
-    run = functools.partial(upscale, image, functional.conv2d if how == "cudnn" else conv2d.conv2d)
-    torch.backends.cudnn.allow_tf32 = False
-    expected = upscale(image.float(), functional.conv2d)
-    torch.backends.cudnn.benchmark = True
-    error = float((run() - expected).norm() / expected.norm())
-    assert error < 1e-2, f"it is {error} away from torch in fp32"
+def measure(label, image, expected, convolve):
+    error = float((upscale(image, convolve) - expected).norm() / expected.norm())
+    assert error < 1e-2, f"{label} is {error} away from torch in fp32"
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run()
-    print(f"{how}: {triton.testing.do_bench(graph.replay, rep=300):.1f} ms, {error:.1e} from torch in fp32")
+        upscale(image, convolve)
+    print(f"{label}: {triton.testing.do_bench(graph.replay, rep=300):.1f} ms, {error:.1e} from torch in fp32")
+
+
+def main():
+    torch.manual_seed(0)
+    image = torch.rand(1, 3, *TILE, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    torch.backends.cudnn.allow_tf32 = False
+    expected = upscale(image.float(), functional.conv2d)
+    with nbxtune.serve("error"):
+        measure("winners", image, expected, conv2d.conv2d)
+    with tempfile.TemporaryDirectory() as empty:
+        nbxtune.set_store(empty)
+        measure("default configs", image, expected, conv2d.conv2d)
+    torch.backends.cudnn.benchmark = True
+    measure("cuDNN", image, expected, functional.conv2d)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

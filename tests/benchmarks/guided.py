@@ -1,4 +1,4 @@
-"""Guided against exhaustive search on a card, over a grid of 1,536 configs and the reference convolutions."""
+"""Guided against exhaustive search on a card, over a grid of 1,536 configs and four convolutions."""
 
 import tempfile
 from pathlib import Path
@@ -15,8 +15,15 @@ GRID = {
 }
 
 
+def convolutions(grid):
+    campaign = reference.campaign(grid, kernels=["conv"])
+    # Each pair of channel counts once, at 256 x 256.
+    campaign["kernels"]["conv"]["shapes"] = campaign["kernels"]["conv"]["shapes"][4:8]
+    return campaign
+
+
 def main(folder):
-    campaign = reference.write(folder, "large.json", reference.campaign(GRID, kernels=["conv"]))
+    campaign = reference.write(folder, "large.json", convolutions(GRID))
     picks = {}
     for search in ("guided", "exhaustive"):
         command = reference.nbxtune(folder, search, "sweep", campaign, "--search", search)
@@ -26,7 +33,7 @@ def main(folder):
             n for key in result["keys"] for verdict, n in key["verdicts"].items() if verdict != "untried"
         )
         print(f"{search}: {wall:.1f} s, {tried:,} candidates tried", flush=True)
-    picks_alone = reference.write(folder, "picks-alone.json", reference.campaign({}, kernels=["conv"]))
+    picks_alone = reference.write(folder, "picks-alone.json", convolutions({}))
     for search, (geomean, worst) in reference.judged(
         folder, picks_alone, picks, folder / "cache-exhaustive"
     ).items():
