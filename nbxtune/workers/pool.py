@@ -139,6 +139,9 @@ class CompilePool:
                     shelf, name, _ = self._next()
                     failure = Exclusion(Verdict.FAULT, "no compile worker", str(error))
                     self._finish(shelf, name, Built(failure))
+                except Exception as error:
+                    # Otherwise the lanes would wait for ever for this thread's binary.
+                    self.lost = NoWorkersError(f"The compile pool has failed: {error!r}.")
 
     def _use_up(self, worker: Link) -> None:
         for _ in range(_COMPILES_PER_WORKER):

@@ -128,6 +128,8 @@ class Compiler:
         self.job = job
 
     def receive(self):
+        if not self.job.recipe:
+            return Built()
         kernel, place = self.job.recipe.decode().split()
         recorded = {name: values[int(place)] for name, values in RECORDED["compile"][kernel].items()}
         time.sleep(recorded["seconds"])
