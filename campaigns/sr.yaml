@@ -155,7 +155,7 @@ kernels:
       stride: 2
       padding: window - 2
     dtype: [fp16]
-    key: [C, H, W, window]
+    key: {C: channel_count, H: in_h, W: in_w, window: TAPS_H}   # as the kernel names them
     shapes:
       # Halving a feature map, with plain 2x2 windows and with overlapping, padded 3x3 ones.
       - {C: 64, window: [2, 3], "H,W": *tiles}

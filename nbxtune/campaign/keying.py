@@ -13,10 +13,12 @@ from nbxtune.campaign.document import Node
 from nbxtune.campaign.formulas import as_size
 from nbxtune.campaign.inputs import DeclaredInputs
 from nbxtune.campaign.rows import Listed
-from nbxtune.campaign.sizes import SizeSearch, ragged_sizes
+from nbxtune.campaign.sizes import SizeSearch, ragged_sizes, vectorised_sizes
 from nbxtune.core.buckets import BucketRule
 from nbxtune.core.keys import Bucket, Key, Shape, Value
 from nbxtune.core.plan import KeyPlan, Problem
+
+_MOST_LISTED_PROVEN = 16
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,14 @@ class KeyMaker:
             highest = {name: bucket.high for name, bucket in buckets.items()}
             # Sizes that always move together would hide a kernel that takes one for another.
             crossed = [highest | {name: low} for name, low in lowest.items() if len(buckets) > 1]
-            for aims in (lowest, highest, ragged_sizes(buckets), *crossed):
+            for aims in (lowest, highest, ragged_sizes(buckets), *crossed, vectorised_sizes(buckets)):
                 shapes.append(self.nearest_legal(aims, buckets, timed) or timed.shape)
                 self._require_held(key, shapes[-1], timed)
+        others = list(others)
         variants = {_variant(timed, buckets): timed}
         for listed in others:
             variants.setdefault(_variant(listed, buckets), listed)
-        shapes += [listed.shape for listed in variants.values()]
+        shapes += [listed.shape for listed in (*variants.values(), *others[:_MOST_LISTED_PROVEN])]
         distinct: dict[object, Shape] = {}
         for shape in shapes:
             distinct.setdefault(frozenset(shape.items()), shape)

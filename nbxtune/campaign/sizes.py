@@ -29,6 +29,15 @@ def ragged_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
     return sizes
 
 
+def vectorised_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
+    """Odd multiples of 16, if any: Triton compiles for them as for round sizes, yet they have tails."""
+    odd_multiples = {name: (high - 16) // 32 * 32 + 16 for name, (_, high) in buckets.items()}
+    return {
+        name: size if size >= buckets[name].low else buckets[name].high
+        for name, size in odd_multiples.items()
+    }
+
+
 def _outwards(aim: int, bucket: Bucket, stride: int) -> Iterator[int]:
     """The multiples of `stride` in a bucket, from `aim` outwards."""
     below = min(aim, bucket.high) // stride * stride

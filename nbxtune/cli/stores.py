@@ -56,7 +56,7 @@ def show_store(
         listing = store_view.narrowed(chosen.list(), kernel)
         warn(listing.unreadable)
         if not as_json:
-            store_view.show(Screen(sys.stdout), chosen.root, listing.entries, verbose=verbose)
+            store_view.show(Screen(sys.stdout), chosen.root, listing.entries, kernel, verbose=verbose)
     finish(0, store_view.as_data(chosen.root, listing) if as_json else None)
 
 

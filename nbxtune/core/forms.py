@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbxtune.core.expressions import Expression, ExpressionError
+from nbxtune.core.keys import Config, Shape
 
+_SMALLEST_TILE = 8
 TAKES_CONFIG = "it was tuned through a `config` parameter"
 
 
@@ -41,12 +45,27 @@ class LaunchForm:
 
 
 @dataclass(frozen=True)
+class Witnessed:
+    """One launch of a proof."""
+
+    form: LaunchForm
+    readers: dict[str, str] | None = None
+    """For each of the shape's names that can be read from it. None if the call takes a `config`."""
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    integers: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Coverage:
     forms: tuple[LaunchForm, ...] = ()
     readers: dict[str, str] = field(default_factory=dict)
-    """The expression that reads each name from a launch's arguments."""
+    """The expression that reads each of the key's names from a launch's arguments."""
     fixed_sizes: dict[str, list[int | None]] = field(default_factory=dict)
     """Each tensor's shape, with None where it may vary."""
+    ones: tuple[str, ...] = ()
+    """Integers that were always 1, which Triton compiles in as a constant."""
+    multiples: dict[str, int] = field(default_factory=dict)
+    """Integers that one of the config's tiles always divided, so that no tail was proven."""
     lookup_only: str = ""
     """Why no launch is served, if none is."""
 
@@ -55,31 +74,46 @@ class Coverage:
         return self.lookup_only == TAKES_CONFIG
 
     @staticmethod
-    def of_key(sizes: Sequence[Coverage], key_names: Iterable[str], shape_names: Iterable[str]) -> Coverage:
-        """Joins what was seen at each of a proof's sizes."""
-        first, names = sizes[0], list(key_names)
-        readers = {
-            name: first.readers[name]
-            for name in names
-            if name in first.readers and all(size.readers.get(name) == first.readers[name] for size in sizes)
-        }
-        reason = next(filter(None, (size.lookup_only for size in sizes)), "")
-        if not reason and (unread := [name for name in names if name not in readers]):
+    def of(seen: Sequence[Witnessed], key_names: Collection[str], shape: Shape, config: Config) -> Coverage:
+        if any(launch.readers is None for launch in seen):
+            return Coverage(_distinct(launch.form for launch in seen), lookup_only=TAKES_CONFIG)
+        # One config serves the whole call, so every launch must be read in the same way.
+        ways = {name: {(launch.readers or {}).get(name) for launch in seen} for name in key_names}
+        readers = {name: text for name, texts in ways.items() if len(texts) == 1 and (text := texts.pop())}
+        forms = _distinct(launch.form.without(readers.values()) for launch in seen)
+        if unread := [name for name in key_names if name not in readers]:
+            example = ", ".join(f"{n}: {'...' if n in unread else json.dumps(readers[n])}" for n in key_names)
             reason = (
-                f"{', '.join(unread)} cannot be read from a launch. "
-                f"Say how in the campaign, as in `key: {{{unread[0]}: x.shape[0]}}`"
+                f"{', '.join(unread)} cannot be read from a launch. Fill in `key: {{{example}}}` with one of "
+                "the kernel's parameters, or an expression of them"
             )
-        forms = (form.without(readers.values()) for size in sizes for form in size.forms)
-        # A name that is left out of the key may take any value, and so may the sizes that follow it.
-        fixed = {} if set(shape_names) - set(names) else shared_sizes([size.fixed_sizes for size in sizes])
-        return Coverage(tuple({repr(form): form for form in forms}.values()), readers, fixed, reason)
+            return Coverage(forms, readers, lookup_only=reason)
+        values = {
+            name: {launch.integers.get(name, 0) for launch in seen}
+            for name in (seen[0].integers if seen else ())
+            if name not in readers.values() and name not in config
+        }
+        if shape.keys() <= set(key_names):
+            ones = tuple(name for name, taken in values.items() if taken == {1})
+            return Coverage(forms, readers, _shared_sizes([launch.shapes for launch in seen]), ones)
+        # A name that is left out of the key may vary, and so may all that follows from it.
+        tiles = _tiles(config)
+        divisors = {name: math.gcd(*taken) for name, taken in values.items()}
+        multiples = {name: tile for name, gcd in divisors.items() for tile in tiles if gcd and not gcd % tile}
+        return Coverage(forms, readers, multiples=multiples)
 
-    def unproven_sizes(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-        return [
-            f"{name}.shape[{axis}] is {size}, and was proven only as {proven}"
+    def unproven_sizes(self, shapes: Mapping[str, Sequence[int]], integers: Mapping[str, int]) -> list[str]:
+        found = [
+            (f"{name}.shape[{axis}]", size, proven)
             for name, fixed in self.fixed_sizes.items()
             for axis, (size, proven) in enumerate(zip(shapes.get(name, ()), fixed, strict=False))
             if proven not in (None, size)
+        ]
+        found += [(name, integers.get(name, 0), 1) for name in self.ones if integers.get(name) != 1]
+        return [f"{what} is {value}, and was proven only as {proven}" for what, value, proven in found] + [
+            f"{name} is {integers[name]}, and was proven only at multiples of {tile}"
+            for name, tile in self.multiples.items()
+            if integers.get(name, 0) % tile
         ]
 
     def read_key(self, arguments: Mapping[str, object]) -> dict[str, object]:
@@ -93,7 +127,17 @@ class Coverage:
         return values
 
 
-def shared_sizes(launches: Sequence[Mapping[str, Sequence[int | None]]]) -> dict[str, list[int | None]]:
+def _distinct(forms: Iterable[LaunchForm]) -> tuple[LaunchForm, ...]:
+    return tuple({repr(form): form for form in forms}.values())
+
+
+def _tiles(config: Config) -> list[int]:
+    """The smallest first."""
+    sizes = (value for name, value in config.items() if not name.startswith(("num_", "maxnreg")))
+    return sorted(size for size in sizes if isinstance(size, int) and size >= _SMALLEST_TILE)
+
+
+def _shared_sizes(launches: Sequence[Mapping[str, Sequence[int]]]) -> dict[str, list[int | None]]:
     shared = {}
     for name in launches[0] if launches else ():
         axes = zip(*(shapes.get(name, ()) for shapes in launches), strict=False)

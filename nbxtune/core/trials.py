@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from nbxtune.core.forms import Coverage
+from nbxtune.core.forms import Witnessed
 from nbxtune.core.keys import Config
 from nbxtune.core.plan import KernelPlan, Problem
 from nbxtune.core.verdicts import Exclusion
 
 INTERPRETER = "cpu-interpreter"
-# Shared, so that a batch of answers carries it once.
-_NO_COVERAGE = Coverage()
 
 
 class Rival(Enum):
@@ -127,7 +125,7 @@ class Checked:
     """On the host's clock, so never less than the device's time."""
     launches: int = 1
     bitwise: bool = True
-    coverage: Coverage = _NO_COVERAGE
+    witnessed: tuple[Witnessed, ...] = ()
     swap_bytes: int | None = None
 
 

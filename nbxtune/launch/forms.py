@@ -45,6 +45,10 @@ def shapes_of(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(v.shape) for name, v in arguments.items() if is_tensor(v) or is_descriptor(v)}
 
 
+def integers_of(arguments: Mapping[str, Any]) -> dict[str, int]:
+    return {name: value for name, value in arguments.items() if type(value) is int}
+
+
 def own_key(kernel: Any, named: Mapping[str, Any]) -> tuple[str, Shape]:
     """A launch's dtype, and the values that its autotuner goes by: without one, its constexprs."""
     parameters = wrappers.parameters_of(wrappers.python_function(kernel))

@@ -33,7 +33,8 @@ class Steering:
     """Hears of each launch as the host code makes it."""
 
     launched: set[Any] = field(default_factory=set)
-    grid_is_fixed: bool = False
+    grid: Any = None
+    """Of the tuned kernel's last launch."""
 
     def __enter__(self) -> Steering:
         intercept.handler = self._steer
@@ -52,7 +53,7 @@ class Steering:
         if self.witness:
             self.witness(kernel, intercept.calling_code(), args, kwargs)
         if function is self.function:
-            self.grid_is_fixed = not callable(kwargs.get("grid"))
+            self.grid = kwargs.get("grid")
             values = self.values
         else:
             values = self.others(kernel, intercept.calling_code(), args, kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,7 @@ _MASK_LEAST = 1e3
 _MASK_SPREAD = 0.9
 _MASK_GAP = 16
 _MOST_MASKS = 3
+_SURE_ROUNDINGS = 4
 # fp32 halves a comparison's traffic, where it has the range and a hundred times the precision asked for.
 _FP32_TOLERANCE = 1e-5
 _FP32_RANGE = (1e-30, 1e30)
@@ -41,6 +43,8 @@ class _Piece:
     weight: torch.Tensor | None
     """One over the formula's denominator. None where values must be equal."""
     non_finite: torch.Tensor | None = None
+    outgrown: torch.Tensor | None = None
+    """An input's old values where the reference clearly moves on from them, and elsewhere NaN."""
 
 
 class Expectation:
@@ -52,6 +56,7 @@ class Expectation:
         model: torch.Tensor,
         tolerance: float,
         before: torch.Tensor | None = None,
+        least_typical: float = 0.0,
     ) -> None:
         """`before` is what an input held. Elements that keep their value say nothing of the output's size."""
         self.tolerance = tolerance
@@ -61,10 +66,12 @@ class Expectation:
             return
         limits = torch.finfo(model.dtype)
         typical, largest = _magnitudes(reference)
+        step_size = 0.0 if before is None else _magnitudes(reference - before.to(reference.dtype))[0]
         if before is not None:
             typical = (
                 _magnitudes(torch.where(reference == before.to(reference.dtype), 0, reference))[0] or typical
             )
+        typical = max(typical, least_typical)
         # Rounding stops shrinking below the smallest normal number, and no output is beyond the largest.
         typical = min(max(typical, limits.smallest_normal), limits.max)
         in_range = _FP32_RANGE[0] < typical and largest < _FP32_RANGE[1]
@@ -77,6 +84,8 @@ class Expectation:
             if not largest <= limits.max:
                 piece.non_finite = _fit_to_range(piece.expected, model.dtype)
             piece.weight = piece.expected.abs().add_(typical).reciprocal_()
+            if before is not None:
+                piece.outgrown = _outgrown(before[index], piece.expected, step_size, limits)
             self._pieces.append(piece)
 
     def deviation(self, output: torch.Tensor) -> torch.Tensor:
@@ -97,7 +106,8 @@ class Expectation:
             part = output.detach()[piece.index]
             bad = ~(self._errors(piece, output).abs() <= self.tolerance)
             wrong += int(bad.sum())
-            unwritten += int((bad & (trees.bits(part) == poisoned)).sum())
+            stuck = False if piece.outgrown is None else part.to(piece.outgrown.dtype) == piece.outgrown
+            unwritten += int((bad & ((trees.bits(part) == poisoned) | stuck)).sum())
             if wrong and not example:
                 at = (
                     torch.unravel_index(bad.flatten().to(torch.uint8).argmax().cpu(), bad.shape)
@@ -105,7 +115,7 @@ class Expectation:
                     else ()
                 )
                 place = tuple(map(int, at))
-                example = f"{float(part[place].double()):.6g} for {float(piece.expected[place]):.6g}"
+                example = f"{_shown(part[place])} for {_shown(piece.expected[place])}"
                 example += f" at {list(place)}" if len(self._pieces) == 1 else ""
         return wrong, unwritten, example
 
@@ -119,10 +129,33 @@ class Expectation:
         if part.itemsize == 1 or not part.dim():
             part = part.to(piece.expected.dtype)
         errors = torch.sub(part, piece.expected).mul_(piece.weight)
+        if piece.outgrown is not None:
+            errors = errors.masked_fill_(part == piece.outgrown, math.inf)
         if piece.non_finite is None:
             return errors
         alike = (part == piece.expected) | (part.isnan() & piece.expected.isnan())
         return torch.where(piece.non_finite, torch.where(alike, 0.0, math.inf), errors)
+
+
+def _shown(value: torch.Tensor) -> str:
+    if value.dtype.is_floating_point:
+        return f"{float(value.double()):.7g}"
+    return str(int(value.view(torch.uint8) if value.dtype == torch.bool else value))
+
+
+def _outgrown(
+    before: torch.Tensor, after: torch.Tensor, step_size: float, limits: torch.finfo
+) -> torch.Tensor:
+    """An update may be smaller than the tolerance, yet too large for rounding to have swallowed it."""
+    before = before.to(after.dtype)
+    least = (_SURE_ROUNDINGS * limits.eps * before.abs()).clamp_(
+        min=max(step_size / 2, limits.smallest_normal)
+    )
+    return torch.where((after - before).abs() > least, before, math.nan)
+
+
+def typical_of(answers: Sequence[torch.Tensor]) -> float:
+    return _magnitudes(torch.stack(list(answers)))[0]
 
 
 def _fit_to_range(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,11 +12,12 @@ import torch
 
 from nbxtune.core.verdicts import Cause, Exclusion, Verdict
 from nbxtune.proof import trees
-from nbxtune.proof.arena import Arena
-from nbxtune.proof.deviation import Expectation, default_tolerance
+from nbxtune.proof.arena import Arena, is_widened
+from nbxtune.proof.deviation import Expectation, default_tolerance, typical_of
 
 # An fp32 output this near the oracle, yet outside its tolerance, looks like a dot product in TF32.
 _TF32_DEVIATIONS = (1e-4, 3e-2)
+_FEW_ELEMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class ReferenceOracle:
         tolerance_of: Callable[[torch.dtype], float | None],
         *,
         widened: bool,
+        other_inputs: Callable[[], Iterable[dict[str, Any]]] = tuple,
     ) -> None:
+        """`other_inputs` are more draws, for an output too small to show its typical size."""
+        self._reference, self._widened, self._other_inputs = reference, widened, other_inputs
+        self._typical: dict[str, float] | None = None
         self._tolerance_of = tolerance_of
         self._live = trees.tensors(arena.inputs)
         wide = arena.copied(widened=widened)
@@ -85,6 +90,8 @@ class ReferenceOracle:
         worst = Judgement(0.0, 0.0)
         for name, output, expectation, on_device in compared:
             deviation = float(on_device)
+            if expectation.tolerance < deviation < math.inf and self._learn_typical_sizes(output):
+                return self.judge(result, poisons)
             if not deviation <= expectation.tolerance:
                 return _rejection(name, output, expectation, deviation, poisons)
             if (
@@ -94,14 +101,34 @@ class ReferenceOracle:
                 worst = Judgement(deviation, expectation.tolerance)
         return worst
 
+    def _learn_typical_sizes(self, output: torch.Tensor) -> bool:
+        """A lone sum that happens to cancel is no measure of its rounding. Returns whether this is news."""
+        if self._typical is not None or output.numel() > _FEW_ELEMENTS or not output.is_floating_point():
+            return False
+        small = {
+            n: [a]
+            for n, a in self._answers.items()
+            if isinstance(a, torch.Tensor) and a.numel() <= _FEW_ELEMENTS
+        }
+        for inputs in self._other_inputs():
+            inputs = trees.map_tensors(_widen, inputs) if self._widened else inputs
+            answers = _values(self._reference(inputs)) | trees.tensors(inputs)
+            for name, seen in small.items():
+                if _shape(answers.get(name)) == _shape(seen[0]):
+                    seen.append(answers[name].detach())
+        self._typical = {name: typical_of(seen) for name, seen in small.items()}
+        self._expectations.clear()
+        return True
+
     def _expectation(self, name: str, output: torch.Tensor) -> Expectation:
         if (name, output.dtype) not in self._expectations:
             tolerance = 0.0
             if output.dtype.is_floating_point:
                 given = self._tolerance_of(output.dtype)
                 tolerance = default_tolerance(output.dtype) if given is None else given
+            typical = (self._typical or {}).get(name, 0.0)
             answer, before = self._answers[name], self._before.get(name)
-            self._expectations[name, output.dtype] = Expectation(answer, output, tolerance, before)
+            self._expectations[name, output.dtype] = Expectation(answer, output, tolerance, before, typical)
         return self._expectations[name, output.dtype]
 
 
@@ -124,6 +151,11 @@ class CheckOracle:
         return Judgement(
             deviation, self.tolerance, Exclusion(Verdict.SCREEN, Cause.DEVIATION, detail, deviation)
         )
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    wide = tensor.detach().double() if is_widened(tensor.dtype) else tensor.detach()
+    return wide.requires_grad_(tensor.requires_grad)
 
 
 def _values(result: Any) -> dict[str, Any]:

@@ -59,6 +59,11 @@ class KeyLines:
             yield None, f"Skipped {result.key}, and any like it: {result.reason}."
         elif result.outcome in (Outcome.TUNED, Outcome.REPLAYED, Outcome.TRIED, Outcome.UNSTORED):
             yield Tag.WINNER, _winner(result)
+            if result.outcome == Outcome.TUNED and result.reason and self._is_news(result, result.reason):
+                yield (
+                    None,
+                    f"{result.key.kernel} is for `lookup` only, and will not be served: {result.reason}.",
+                )
         elif result.outcome in (Outcome.RENEWED, Outcome.CARRIED, Outcome.TOO_CLOSE):
             yield None, f"{result.key}: {result.outcome}{f' ({result.reason})' if result.reason else ''}."
 

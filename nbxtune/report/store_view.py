@@ -12,9 +12,10 @@ from nbxtune.core.events import Outcome
 from nbxtune.core.keys import describe
 from nbxtune.core.records import to_data
 from nbxtune.core.text import count
+from nbxtune.core.trials import INTERPRETER
 from nbxtune.core.units import format_time_us
 from nbxtune.report.screen import Screen
-from nbxtune.report.winners import LEGEND, show_winners
+from nbxtune.report.winners import LEGEND, REHEARSAL_LEGEND, show_winners
 from nbxtune.store.entry import Entry
 from nbxtune.store.store import Listing
 
@@ -35,7 +36,7 @@ def as_data(root: Path, listing: Listing) -> dict[str, Any]:
     return {"store": str(root), "entries": to_data(listing.entries), "unreadable": listing.unreadable}
 
 
-def show(screen: Screen, root: Path, entries: Sequence[Entry], *, verbose: bool) -> None:
+def show(screen: Screen, root: Path, entries: Sequence[Entry], kernel: str | None, *, verbose: bool) -> None:
     for (device, triton), group in itertools.groupby(entries, key=lambda entry: (entry.device, entry.triton)):
         screen.line(f"{device}, Triton {triton}", "bold cyan")
         if verbose:
@@ -46,8 +47,9 @@ def show(screen: Screen, root: Path, entries: Sequence[Entry], *, verbose: bool)
             show_winners(screen, rows, "status", lambda row: row.reason)
         screen.line()
     if entries and not verbose:
-        screen.paragraph(LEGEND, "dim")
-    screen.line(f"{count(len(entries), 'entry', 'entries')} in {root}")
+        screen.paragraph(REHEARSAL_LEGEND if {e.device for e in entries} == {INTERPRETER} else LEGEND, "dim")
+    matching = f" for {kernel!r}" if kernel else ""
+    screen.line(f"{count(len(entries), 'entry', 'entries')}{matching} in {root}")
 
 
 def _status(entry: Entry) -> str:
@@ -67,6 +69,7 @@ def _show_proof(screen: Screen, entry: Entry) -> None:
         "sizes": "; ".join(map(describe, proof.shapes)),
         "skipped": "; ".join(f"{describe(shape)} (memory)" for shape in proof.skipped_for_memory),
         "only if": "; ".join(entry.where),
+        "served": f"only by lookup, since {proof.covers.lookup_only}" if proof.covers.lookup_only else "",
         "search": f"{entry.search.mode}, {count(len(entry.search.marks), 'config')} tried",
         "campaign": entry.campaign,
     }

@@ -260,7 +260,8 @@ class Contest:
             entries.limits_of(plan),
         )
         self._stored = ledger.record(entry, self._stored)
-        return self._stored.as_result(Outcome.TUNED)
+        covers = self._stored.proof.covers
+        return self._stored.as_result(Outcome.TUNED, "" if covers.needs_config else covers.lookup_only)
 
     def _why_none_won(self) -> str:
         candidates = self._verdicts()

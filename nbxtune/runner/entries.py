@@ -66,5 +66,7 @@ def why_none_won(candidates: Sequence[CandidateResult]) -> str:
             hint = (
                 "Check that the reference computes the same thing; if this is only rounding, set `tolerance`."
             )
+        if not hint and len(screened) > 1:
+            hint = "If `call` keeps a workspace, one config can spoil it for the rest: try one with --config."
         sentences += [f"The closest: {closest}.", hint]
     return " ".join(filter(None, sentences))

@@ -246,6 +246,7 @@ class KeyWork:
         worst = max(
             passed, key=lambda checked: (checked.deviation / (checked.tolerance or 1), checked.tolerance)
         )
+        witnessed = [launch for checked in passed for launch in checked.witnessed]
         entrant.proof = Proof(
             self.plan.judged_by,
             min(float(f"{worst.deviation:.3g}"), worst.tolerance),
@@ -254,7 +255,7 @@ class KeyWork:
             tuple(skipped),
             sum(checked.launches for checked in passed),
             all(checked.bitwise for checked in passed),
-            Coverage.of_key([checked.coverage for checked in passed], dict(self.key.parts), proven[0]),
+            Coverage.of(witnessed, dict(self.key.parts), proven[0], entrant.config),
         )
 
     def _prove_size(self, entrant: Entrant, subject: Subject, *, is_timed: bool) -> Checked:

@@ -18,11 +18,11 @@ from nbxtune.core.records import to_data
 from nbxtune.launch import arguments, intercept, wrappers
 from nbxtune.launch.dispatch import FirstViable
 from nbxtune.launch.fingerprint import caller_of
-from nbxtune.launch.forms import final_arguments, form_of, own_key
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, own_key
 from nbxtune.proof import trees
 from nbxtune.proof.storages import StorageRecorder
 from nbxtune.serving.locating import locate
-from nbxtune.serving.sightings import Sighting
+from nbxtune.serving.sightings import Divisors, Sighting
 from nbxtune.serving.tally import new_counters
 
 MOST_RECORDINGS = 4096
@@ -39,6 +39,7 @@ class Recorder:
         self._storages = StorageRecorder(folder)
         self._slots: dict[str, int] = {}
         self._alike: Counter[str] = Counter()
+        self._divisors: dict[str, Divisors] = defaultdict(Divisors)
         self._last_slot: dict[str, int] = {}
 
     def decide(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
@@ -62,7 +63,8 @@ class Recorder:
         sighting = self._sight(kernel, code, args, kwargs)
         family = digest([sighting.kernel, sighting.dtype, sighting.key, sighting.kind])
         recording = None
-        if self._alike[family] < _MOST_ALIKE and not sighting.problem:
+        is_telling = self._divisors[family].lower(sighting) or self._alike[family] < _MOST_ALIKE
+        if is_telling and not sighting.problem:
             try:
                 recording = self._record(kernel, code, args, kwargs)
             except (NotCapturableError, OSError) as error:
@@ -76,7 +78,9 @@ class Recorder:
             )
             self._alike[family] += 1
         if sighting.problem:
-            self._counts[slot := self._slot(replace(sighting, dtype="", key={}, kind="", work=0))] += 1
+            self._counts[
+                slot := self._slot(replace(sighting, dtype="", key={}, kind="", work=0, integers={}))
+            ] += 1
         else:
             slot = self._last_slot[family] = self._slot(sighting) if recording else self._last_slot[family]
             self._counts[slot] += 1
@@ -92,11 +96,11 @@ class Recorder:
 
     def _sight(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> Sighting:
         named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
-        form = form_of(kernel, caller_of(code), final_arguments(kernel, args, kwargs, {}))
+        final = final_arguments(kernel, args, kwargs, {})
+        form = form_of(kernel, caller_of(code), final)
+        integers = {name: value for name, value in integers_of(final).items() if name not in form.arguments}
         # Triton compiles another binary for an integer that is 1, or a multiple of 16.
-        specialised = [
-            value == 1 or (value % 16 == 0 and 16) for value in named.values() if type(value) is int
-        ]
+        specialised = [(value == 1, value % 16 == 0) for value in integers.values()]
         work = sum(tensor.numel() for tensor in trees.tensors(named).values())
         sighting = Sighting(
             form.kernel,
@@ -104,6 +108,7 @@ class Recorder:
             *own_key(kernel, named),
             digest([repr(form), specialised]),
             work,
+            integers,
         )
         try:
             return replace(sighting, kernel=locate(kernel, tuple(self._usual_path)))

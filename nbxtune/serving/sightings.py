@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nbxtune.core.keys import Shape, digest
@@ -26,8 +27,20 @@ class Sighting:
     """Equal for launches that one proof covers and one binary serves."""
     work: int
     """The elements of its tensors."""
+    integers: dict[str, int] = field(default_factory=dict)
     recording: str = ""
     problem: str = ""
+
+
+class Divisors(dict[str, int]):
+    """What has divided each integer argument in every launch so far. Serving goes no further than that."""
+
+    def lower(self, seen: Sighting) -> bool:
+        """Returns whether this launch was more ragged than all before it."""
+        now = {name: math.gcd(self.get(name, 0), value) for name, value in seen.integers.items()}
+        is_lower = not now.items() <= self.items()
+        self.update(now)
+        return is_lower
 
 
 @dataclass(frozen=True)
@@ -70,11 +83,15 @@ def function_name(kernel: str) -> str:
 
 
 def _choose(launches: list[tuple[Sighting, int]]) -> SeenKey:
-    """The launch in the middle of the key's work, the largest of each kind, and the smallest of all."""
+    """The launch in the middle of the key's work, the smallest, the largest of each kind, and ragged ones."""
     launches = sorted(launches, key=lambda launch: launch[0].work)
     left = sum(seen.work * calls for seen, calls in launches) / 2
     middle = next(seen for seen, calls in launches if (left := left - seen.work * calls) <= 0)
     of_kind = {seen.kind: seen for seen, _ in launches}
     chosen = [middle, launches[0][0], *of_kind.values()]
+    divisors = Divisors()
+    for seen in chosen:
+        divisors.lower(seen)
+    chosen += [seen for seen, _ in launches if divisors.lower(seen)]
     calls = sum(calls for _, calls in launches)
     return SeenKey(middle.dtype, middle.key, calls, list(dict.fromkeys(seen.recording for seen in chosen)))

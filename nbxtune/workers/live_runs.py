@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from nbxtune.workers.witness import Witness
 
 # Launches beyond one for each poison stop after this long.
 _REPEATING_S = 1.0
+_OTHER_DRAWS = 7
 _NOTHING_TO_AGREE_ON = Exclusion(
     Verdict.SCREEN,
     "nothing to compare",
@@ -94,7 +96,7 @@ class LiveRuns:
                 f"{worst.launches} launches did not agree bit for bit, which `deterministic: true` demands"
             )
             return replace(worst, exclusion=Exclusion(Verdict.SCREEN, Cause.NOT_DETERMINISTIC, detail))
-        return replace(worst, bitwise=self._bench.repeats_agree, coverage=witness.coverage())
+        return replace(worst, bitwise=self._bench.repeats_agree, witnessed=tuple(witness.seen))
 
     def rehearse(self, trial: Trial) -> None:
         """Makes torch load what a check needs, while there is nothing else to do."""
@@ -137,33 +139,27 @@ class LiveRuns:
         code, dtype = self._code, self.subject.problem.dtype
         if code.check:
             return CheckOracle(arena, code.run_check, code.tolerance(dtype) or 0.0)
-        tolerance_of = functools.partial(code.tolerance, dtype)
+        # None of these refers to this object, whose memory must go as soon as it is dropped.
+        oracle_of = functools.partial(
+            ReferenceOracle,
+            arena,
+            blank=blank,
+            tolerance_of=functools.partial(code.tolerance, dtype),
+            other_inputs=functools.partial(_other_draws, code, self.subject, self._device),
+        )
         if code.reference is None:
-            agreement = ReferenceOracle(arena, self._left_alone, blank, tolerance_of, widened=False)
+            agreement = oracle_of(functools.partial(_left_alone, code), widened=False)
             self._is_blind = not agreement.writes_numbers()
             return agreement
-        oracle = ReferenceOracle(arena, self._timed(code.run_reference), blank, tolerance_of, widened=True)
+        times_us: list[float] = []
+        oracle = oracle_of(functools.partial(_timed_reference, code, self._device, times_us), widened=True)
+        self.oracle_us = times_us[0]
         if not oracle.has_effect:
             code.reference.ref.source.fail(
                 f"{code.reference.ref} returns nothing and changes no input, so there is nothing to check. "
                 "It must return what `call` returns, and write what `call` writes."
             )
         return oracle
-
-    def _left_alone(self, inputs: dict[str, Any]) -> Any:
-        with self._steering(Rival.LEFT_ALONE, inputs):
-            return self._code.host_call(Rival.LEFT_ALONE, inputs)()
-
-    def _timed(self, reference: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
-        def timed(inputs: dict[str, Any]) -> Any:
-            self._device.synchronize()
-            began = time.perf_counter()
-            answer = reference(inputs)
-            self._device.synchronize()
-            self.oracle_us = (time.perf_counter() - began) * 1e6
-            return answer
-
-        return timed
 
     def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
         began = time.perf_counter()
@@ -202,8 +198,8 @@ class LiveRuns:
             return Stage.LAUNCH, self._rules.launch_timeout_s
         return Stage.BUDGETED_LAUNCH, budget.patience_s
 
-    def _steering(self, trial: Trial, inputs: dict[str, Any] | None = None) -> Steering:
-        values = self._code.values_for_launch(trial, inputs or self._bench.arena.inputs)
+    def _steering(self, trial: Trial) -> Steering:
+        values = self._code.values_for_launch(trial, self._bench.arena.inputs)
         return Steering(self._code.function, values, self._code.others, self._compiling)
 
     @contextlib.contextmanager
@@ -220,9 +216,33 @@ class LiveRuns:
                 "Likely cause: Triton runs an fp32 `tl.dot` in TF32. "
                 'Pass it input_precision="ieee", or set `tolerance: 1e-2`.'
             )
-        if steering.grid_is_fixed and not self._code.takes_config:
+        is_fixed = isinstance(steering.grid, tuple | list) and not self._code.takes_config
+        leaves_holes = judgement.exclusion and judgement.exclusion.reason == Cause.UNWRITTEN
+        # A lone program may well be meant to do it all.
+        if is_fixed and (leaves_holes or math.prod(steering.grid) > 1):
             return (
                 "Likely cause: the launch grid is a fixed tuple, which ignores the config. "
                 "Make it a `lambda meta:`, or give `call` a `config` parameter."
             )
         return ""
+
+
+def _left_alone(code: KernelCode, inputs: dict[str, Any]) -> Any:
+    values = code.values_for_launch(Rival.LEFT_ALONE, inputs)
+    with Steering(code.function, values, code.others, contextlib.nullcontext):
+        return code.host_call(Rival.LEFT_ALONE, inputs)()
+
+
+def _timed_reference(code: KernelCode, device: Device, times_us: list[float], inputs: dict[str, Any]) -> Any:
+    device.synchronize()
+    began = time.perf_counter()
+    answer = code.run_reference(inputs)
+    device.synchronize()
+    times_us.append((time.perf_counter() - began) * 1e6)
+    return answer
+
+
+def _other_draws(code: KernelCode, subject: Subject, device: Device) -> Iterator[dict[str, Any]]:
+    for draw in range(1, _OTHER_DRAWS + 1):
+        seed_everything(subject.seed + draw)
+        yield code.inputs(subject.problem, device.torch_device)

@@ -13,7 +13,7 @@ from nbxtune.core.forms import Caller
 from nbxtune.core.keys import describe
 from nbxtune.launch import wrappers
 from nbxtune.launch.fingerprint import caller_of, fingerprint
-from nbxtune.launch.forms import final_arguments, form_of, own_key, shapes_of
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, own_key, shapes_of
 from nbxtune.store.by_function import FunctionIndex
 from nbxtune.store.entry import Entry
 from nbxtune.store.index import holdings
@@ -95,7 +95,7 @@ class StoredWinners:
         alike = [proven for proven in covers.forms if proven.caller.digest == launch.caller.digest]
         yield "" if alike else _joined(form.differences(covers.forms[0]))
         yield _joined(min((form.differences(proven) for proven in alike), key=len))
-        yield _joined(covers.unproven_sizes(shapes_of(final)))
+        yield _joined(covers.unproven_sizes(shapes_of(final), integers_of(final)))
         yield "" if _survives_pruning(launch, entry) else "the kernel's own pruning drops the stored config"
         is_refused = self._certified_only and entry.status == "agreed"
         yield (

@@ -8,11 +8,11 @@ from typing import Any
 
 from nbxtune.core import forms
 from nbxtune.core.expressions import ExpressionError
-from nbxtune.core.forms import Coverage, LaunchForm
+from nbxtune.core.forms import LaunchForm, Witnessed
 from nbxtune.core.plan import Problem
 from nbxtune.core.trials import Trial
 from nbxtune.launch import wrappers
-from nbxtune.launch.forms import final_arguments, form_of, is_tensor, shapes_of
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, shapes_of
 from nbxtune.workers.kernel_code import KernelCode
 
 
@@ -20,41 +20,36 @@ class Witness:
     def __init__(self, code: KernelCode, problem: Problem, inputs: dict[str, Any], trial: Trial) -> None:
         self._code, self._shape, self._inputs = code, problem.shape, inputs
         self._values = code.values_for_launch(trial, inputs)
-        self._forms: list[LaunchForm] = []
-        self._shapes: list[dict[str, list[int]]] = []
-        self._readers: list[dict[str, str]] = []
+        self.seen: list[Witnessed] = []
 
     def see(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> None:
         caller, function = self._code.caller(code, self._inputs), wrappers.python_function(kernel)
         if self._code.takes_config:
-            self._forms.append(LaunchForm(function.__name__, caller, {}))
+            self.seen.append(Witnessed(LaunchForm(function.__name__, caller, {})))
         elif function is self._code.function:
             final = final_arguments(kernel, args, kwargs, self._values)
-            self._forms.append(form_of(kernel, caller, final).without(self._values))
-            self._shapes.append(shapes_of(final))
             named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
-            found = {name: next(self._ways_to_read(name, named), None) for name in self._shape}
-            self._readers.append({name: text for name, text in found.items() if text})
+            form = form_of(kernel, caller, final).without(self._values)
+            integers = {
+                name: value for name, value in integers_of(final).items() if name not in form.arguments
+            }
+            self.seen.append(Witnessed(form, self._readers(named), shapes_of(final), integers))
 
-    def coverage(self) -> Coverage:
-        if self._code.takes_config:
-            return Coverage(tuple(self._forms), lookup_only=forms.TAKES_CONFIG)
-        # One config has to serve the whole call, so every launch of it must read as the same key.
-        first, *rest = self._readers or [{}]
-        readers = {name: text for name, text in first.items() if all(r.get(name) == text for r in rest)}
-        for name, text in self._code.plan.key_readers.items() if self._readers else ():
-            if name not in readers:
-                self._code.plan.source.fail(
-                    f"`key` reads {name} as `{text}`, which is not {self._shape[name]} in the launch of "
-                    f"{self._code.plan.kernel}. Write it in terms of the kernel's parameters: "
-                    f"{', '.join(wrappers.parameters_of(self._code.function))}."
-                )
-        return Coverage(tuple(self._forms), readers, forms.shared_sizes(self._shapes))
+    def _readers(self, named: Mapping[str, Any]) -> dict[str, str]:
+        plan = self._code.plan
+        readers = {name: text for name in self._shape if (text := next(self._ways_to_read(name, named), ""))}
+        for name in plan.key_readers.keys() - readers.keys():
+            plan.source.fail(
+                f"`key` reads {name} as `{plan.key_readers[name]}`, which is not {self._shape[name]} in the "
+                f"launch of {plan.kernel}. Write it in terms of the kernel's parameters: "
+                f"{', '.join(wrappers.parameters_of(self._code.function))}."
+            )
+        return readers
 
     def _ways_to_read(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
         """Only those that give the right value here."""
         written = self._code.plan.key_readers.get(name)
-        for text in [written] if written else [name, *self._dimensions(name, named)]:
+        for text in [written] if written else [name, *self._dimensions(name, named), name.upper()]:
             try:
                 if forms.read(text, named) == self._shape[name]:
                     yield text

@@ -23,13 +23,13 @@ def test_lists_multiply_rows_add_and_grouped_names_vary_together(load):
 def test_a_key_is_timed_at_its_largest_size_and_proven_across_its_bucket(load):
     _, [key] = load(shapes="[{M: [600, 1000], N: 64}, {N: 64, M: 700}]", buckets="{M: pow2}")
     assert key.key.parts == (("M", Bucket(513, 1024)), ("N", 64))
-    assert sizes(key, "M") == [(1000,), (513,), (1024,), (829,)]
+    assert sizes(key, "M") == [(1000,), (513,), (1024,), (829,), (1008,), (700,), (600,)]
 
 
 def test_ragged_sizes_are_odd_and_differ_between_names(load):
     _, keys = load(shapes="{M: {from: 16, to: 4096}, N: M}", buckets="{M: pow2, N: pow2}")
     for key in keys:
-        *_, (rows, columns), few_rows, few_columns = sizes(key, "M", "N")
+        _, _, (rows, columns), few_rows, few_columns, *_ = sizes(key, "M", "N")
         low, high = key.key.parts[0][1]
         assert (few_rows, few_columns) == ((low, high), (high, low))
         assert rows % 2 == columns % 2 == 1 and rows != columns
@@ -55,7 +55,7 @@ def test_a_derived_name_that_is_constant_in_the_bucket_may_be_in_the_key(load):
 def test_shapes_that_differ_outside_the_key_are_proven(load):
     plan, [key] = load(shapes="{M: [3, 4], N: [8, 16]}", buckets="{M: pow2}", key="{M: 'x.shape[0]'}")
     assert plan.key_readers == {"M": "x.shape[0]"}
-    assert sizes(key, "M", "N") == [(4, 16), (3, 16), (4, 8)]
+    assert sizes(key, "M", "N") == [(4, 16), (3, 16), (4, 8), (3, 8)]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_proof_sizes_move_to_the_nearest_legal_ones(load, where, size, lowest, h
 def test_names_tied_by_a_condition_move_together(load, where, columns, lowest):
     _, [key] = load(shapes=f"{{M: 1000, N: {columns}}}", buckets="{M: pow2, N: pow2}", where=where)
     assert sizes(key, "M", "N")[1] == (513, lowest)
-    assert len(key.also_proven) == 3
+    assert len(key.also_proven) == 4
 
 
 def test_ranges_under_a_size_cap_keep_exactly_the_buckets_with_a_legal_size(load):

@@ -98,7 +98,7 @@ def test_tensors(load):
 
 def test_a_function_makes_the_inputs(load):
     plan, [key] = load(inputs="code.py:make", buckets="{M: pow2}")
-    assert (str(plan.make_inputs), key.timed.inputs, len(key.also_proven)) == ("code.py:make", None, 3)
+    assert (str(plan.make_inputs), key.timed.inputs, len(key.also_proven)) == ("code.py:make", None, 4)
 
 
 def test_the_digest_follows_the_inputs_and_not_the_sizes(load):

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from nbxtune.proof import trees
+from nbxtune.proof.arena import Arena
 from nbxtune.proof.deviation import Expectation, default_tolerance
+from nbxtune.proof.oracles import ReferenceOracle
+from nbxtune.proof.poison import ROUNDS
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
 
@@ -61,3 +64,35 @@ def test_every_element_of_a_strided_output_is_checked_in_some_piece(monkeypatch)
         spoilt = output.clone()
         spoilt[tuple(index)] = math.nan
         assert math.isnan(expectation.deviation(spoilt))
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(torch.float16, 1e-3), (torch.float32, 1e-5)])
+def test_an_update_under_the_tolerance_must_still_happen(dtype, step):
+    before = normal(4096).to(dtype)
+    update = step * normal(4096).flip(0)
+    after = before.double() - update
+    expectation = Expectation(after, before, default_tolerance(dtype), before)
+    right = before - update.to(dtype)
+    assert expectation.deviation(right) <= expectation.tolerance
+    right[-64:] = before[-64:]
+    assert not expectation.deviation(right) <= expectation.tolerance
+
+
+def test_a_lone_sum_that_happens_to_cancel_is_judged_by_other_draws():
+    x = torch.tensor([1000.0, 0.001, -1000.0])
+
+    def judge(result):
+        arena = Arena({"x": x}, x.device, ROUNDS[0])
+        draws = [{"x": 1000 * normal(3).float() + shift} for shift in (0, 100)]
+        oracle = ReferenceOracle(
+            arena,
+            lambda given: given["x"].sum(),
+            [],
+            lambda _: None,
+            widened=True,
+            other_inputs=lambda: draws,
+        )
+        return oracle.judge(result, {0})
+
+    assert judge(x[0] + x[1] + x[2]).exclusion is None
+    assert judge(torch.tensor(5.0)).exclusion is not None

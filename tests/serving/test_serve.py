@@ -154,8 +154,8 @@ def test_another_autotuned_kernel_in_a_call_takes_its_stored_winner(project):
     assert "`key` reads rows as" in project.run("sweep", project.campaign(k=inner), expect=2).err
     project.run("sweep", project.campaign(k={**inner, "key": {"rows": "x.shape[0]"}}))
     outer = {**SCALE, "call": "both.py:run", "reference": "both.py:reference", "where": [], "buckets": {}}
-    project.run("sweep", project.campaign("outer.yaml", k={**outer, **shapes}))
-    assert "rows cannot be read" in project.entries()[1]["proof"]["covers"]["lookup_only"]
+    swept = project.run("sweep", project.campaign("outer.yaml", k={**outer, **shapes}))
+    assert "outer/k is for `lookup` only" in swept.out and "`key: {rows: ...}`" in swept.out
 
 
 def test_run_passes_on_the_exit_code_and_leaves_the_programs_startup_alone(project):

@@ -1,0 +1,37 @@
+"""Which integers and sizes a proof's launches vouch for."""
+
+import math
+import random
+
+from nbxtune.core.forms import Caller, Coverage, LaunchForm, Witnessed
+from nbxtune.serving import sightings
+
+FORM = LaunchForm("kernel", Caller("call", ""), {})
+
+
+def coverage(shape, *integers):
+    seen = [Witnessed(FORM, {"N": "N"}, {}, {"N": 64, **each}) for each in integers]
+    return Coverage.of(seen, ["N"], shape, {"BLOCK": 32, "SPLIT": 2, "num_warps": 8})
+
+
+def test_an_integer_that_was_always_one_is_not_served_at_three():
+    covers = coverage({"N": 64}, {"alpha": 1, "rows": 1}, {"alpha": 1, "rows": 2})
+    assert covers.unproven_sizes({}, {"alpha": 1, "rows": 5}) == []
+    assert covers.unproven_sizes({}, {"alpha": 3}) == ["alpha is 3, and was proven only as 1"]
+
+
+def test_a_size_outside_the_key_is_served_ragged_only_if_it_was_proven_ragged():
+    covers = coverage({"N": 64, "M": 256}, {"M": 256, "K": 72, "start": 0}, {"M": 512, "K": 64, "start": 0})
+    assert covers.unproven_sizes({}, {"M": 96, "K": 7, "start": 5}) == []
+    assert covers.unproven_sizes({}, {"M": 200}) == ["M is 200, and was proven only at multiples of 32"]
+
+
+def test_a_capture_keeps_launches_as_ragged_as_all_that_it_saw():
+    rng = random.Random(0)
+    for _ in range(200):
+        sizes = [16 * rng.choice([2, 4, 6, 8, 9, 12, 64]) for _ in range(6)]
+        seen = [
+            sightings.Sighting("k", True, "fp16", {}, "", rng.randrange(99), {"M": m}, str(m)) for m in sizes
+        ]
+        kept = sightings._choose([(each, 1) for each in seen]).recordings
+        assert math.gcd(*map(int, kept)) == math.gcd(*sizes)
