@@ -18,7 +18,7 @@ from nbxtune.core.records import to_data
 from nbxtune.launch import arguments, intercept, wrappers
 from nbxtune.launch.dispatch import FirstViable
 from nbxtune.launch.fingerprint import caller_of
-from nbxtune.launch.forms import final_arguments, form_of, integers_of, own_key
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, own_key, spell_dtype
 from nbxtune.proof import trees
 from nbxtune.proof.storages import StorageRecorder
 from nbxtune.serving.locating import locate
@@ -79,7 +79,9 @@ class Recorder:
             self._alike[family] += 1
         if sighting.problem:
             self._counts[
-                slot := self._slot(replace(sighting, dtype="", key={}, kind="", work=0, integers={}))
+                slot := self._slot(
+                    replace(sighting, dtype="", key={}, kind="", work=0, integers={}, dtypes={})
+                )
             ] += 1
         else:
             slot = self._last_slot[family] = self._slot(sighting) if recording else self._last_slot[family]
@@ -109,6 +111,7 @@ class Recorder:
             digest([repr(form), specialised]),
             work,
             integers,
+            {name: spell_dtype(value.dtype) for name, value in named.items() if is_tensor(value)},
         )
         try:
             return replace(sighting, kernel=locate(kernel, tuple(self._usual_path)))

@@ -31,6 +31,7 @@ OnMiss: TypeAlias = Literal["default", "error", "tune"]
 _MOST_MISSES_SAID = 1000
 
 _rules_are_for_good = False
+_of_the_command: Server | None = None
 
 
 def install_rules(*, for_good: bool) -> bool:
@@ -51,7 +52,15 @@ class Server:
 
     def __init__(self, on_miss: OnMiss, shared_folder: Path | None = None) -> None:
         """Under `nbxtune run`, all of a program's processes count and note their misses in one folder."""
-        self._on_miss, self._folder = on_miss, shared_folder
+        global _of_the_command
+        if shared_folder:
+            _of_the_command = self
+        elif _of_the_command:
+            # A program's own `serve()` is still counted, and cannot undo `--strict`.
+            shared_folder = _of_the_command._folder
+            on_miss = "error" if _of_the_command._on_miss == "error" else on_miss
+        self._on_miss: OnMiss = on_miss
+        self._folder: Path | None = shared_folder
         self._winners: dict[tuple[object, ...], StoredWinners] = {}
         self._said: set[str] = set()
         self._counts: list[int] | memoryview | None = None

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nbxtune.core.keys import Shape, digest
@@ -28,6 +28,8 @@ class Sighting:
     work: int
     """The elements of its tensors."""
     integers: dict[str, int] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
+    """Of each tensor."""
     recording: str = ""
     problem: str = ""
 
@@ -73,13 +75,30 @@ def gather(folder: Path) -> tuple[list[SeenKernel], Counter[tuple[str, str]]]:
                 else:
                     kernels[seen.kernel][digest([seen.dtype, seen.key])].append((seen, calls))
     return [
-        SeenKernel(kernel, next(iter(keys.values()))[0][0].has_configs, list(map(_choose, keys.values())))
+        SeenKernel(
+            kernel,
+            next(iter(keys.values()))[0][0].has_configs,
+            [_choose(each) for alike in keys.values() for each in _by_dtypes(alike)],
+        )
         for kernel, keys in kernels.items()
     ], problems
 
 
 def function_name(kernel: str) -> str:
     return next(part for part in reversed(["kernel", *kernel.rpartition(":")[2].split(".")]) if part != "fn")
+
+
+def _by_dtypes(launches: list[tuple[Sighting, int]]) -> list[list[tuple[Sighting, int]]]:
+    """Triton's own key has every tensor's dtype. Ours spells out those that set launches apart."""
+    names = dict.fromkeys(name for seen, _ in launches for name in seen.dtypes)
+    telling = [name for name in names if len({seen.dtypes.get(name) for seen, _ in launches}) > 1]
+    groups = defaultdict(list)
+    for seen, calls in launches:
+        dtype = "+".join(
+            [seen.dtype, *(f"{name}-{seen.dtypes[name]}" for name in telling if name in seen.dtypes)]
+        )
+        groups[dtype].append((replace(seen, dtype=dtype), calls))
+    return list(groups.values())
 
 
 def _choose(launches: list[tuple[Sighting, int]]) -> SeenKey:

@@ -47,4 +47,5 @@ for columns in (128, 100, 128):
 
 buffer, index = torch.randn(256, device=library.DEVICE), torch.arange(127, -1, -1, device=library.DEVICE)
 assert torch.equal(library.gather_into_second_half(buffer, index), buffer[:128].flip(0))
+assert torch.equal(library.gather_into_second_half(buffer, index.int()), buffer[:128].flip(0))
 Path(sys.argv[1]).write_text(str(library.launched[-1]))

@@ -17,10 +17,13 @@ PROGRAM = ("--", sys.executable, "program.py", "block.txt")
 @pytest.mark.triton
 def test_a_program_is_captured_swept_and_served(project):
     captured = project.run("capture", "--out", "app.yaml", *PROGRAM)
-    assert "3 kernels, 3 keys, 6 calls" in captured.lines("SUMMARY")[0]
+    assert "3 kernels, 4 keys, 7 calls" in captured.lines("SUMMARY")[0]
     kernels = yaml.safe_load((project.folder / "app.yaml").read_text())["kernels"]
     (sums,) = kernels["row_sums_kernel"]["captured"]["keys"]
     assert (sums["key"], sums["calls"], len(sums["recordings"])) == ({"rows": 3, "HAS_BIAS": False}, 3, 2)
+
+    dtypes = [key["dtype"] for key in kernels["gather_kernel"]["captured"]["keys"]]
+    assert dtypes == ["fp32+index-int64", "fp32+index-int32"]
 
     folder = project.folder / "app.launches"
     (name,) = kernels["gather_kernel"]["captured"]["keys"][0]["recordings"]
@@ -38,7 +41,7 @@ def test_a_program_is_captured_swept_and_served(project):
     assert entries["app/gather_kernel"]["config"] == {}
 
     served = project.run("run", *PROGRAM)
-    assert "6 hits, 0 misses" in served.lines("SUMMARY")[0] and not served.lines("MISS")
+    assert "7 hits, 0 misses" in served.lines("SUMMARY")[0] and not served.lines("MISS")
     assert (
         int((project.folder / "block.txt").read_text()) == entries["app/row_sums_kernel"]["config"]["BLOCK"]
     )
@@ -56,7 +59,7 @@ def test_a_program_is_captured_swept_and_served(project):
     )
     project.run("sweep", "app.yaml")
     assert {entry["status"] for entry in project.entries()} == {"certified"}
-    assert "6 hits, 0 misses" in project.run("run", "--strict", *PROGRAM).lines("SUMMARY")[0]
+    assert "7 hits, 0 misses" in project.run("run", "--strict", *PROGRAM).lines("SUMMARY")[0]
 
     edited = (project.folder / "app.yaml").read_text()
     assert "--force" in project.run("capture", "--out", "app.yaml", *PROGRAM, expect=2).err

@@ -121,8 +121,9 @@ def test_only_proven_launches_are_served_in_every_process(project):
     assert "3 hits, 3 misses" in ran.lines("SUMMARY")[0] and len(ran.lines("MISS")) == 1
 
     project.edit("library.py", "(-2 if NEGATE else 2)", "(-3 if NEGATE else 2)")
-    source = "import library, torch; library.scale(torch.ones(16, 8, device=library.DEVICE))"
-    assert "stale" in project.run("run", "--", sys.executable, "-c", source).lines("MISS")[0]
+    source = "import library as l, nbxtune, torch; nbxtune.serve(); l.scale(torch.ones(16, 8).to(l.DEVICE))"
+    ran = project.run("run", "--strict", "--", sys.executable, "-c", source, raises=True)
+    assert "stale" in ran.err and "0 hits, 1 miss;" in ran.lines("SUMMARY")[0]
 
 
 @pytest.mark.triton
