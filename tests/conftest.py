@@ -3,12 +3,19 @@ import os
 import pytest
 
 from nbxtune.devices.discovery import card_is_present
+from nbxtune.devices.host import usable_cores
 from tests.support import Project
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """On a card, one test's work would be noise in another's times."""
+    return 1 if HAS_GPU else min(usable_cores(), 8)
 
 
 def pytest_collection_modifyitems(items):

@@ -27,7 +27,8 @@ def test_the_way_from_a_kernel_to_a_served_winner(project):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", page.read_text()):
+    prose = re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
