@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 
 from nbxtune.devices.discovery import card_is_present
 from nbxtune.devices.host import usable_cores
 from tests.support import Project
+
+# A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:

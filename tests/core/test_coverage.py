@@ -31,7 +31,8 @@ def test_a_capture_keeps_launches_as_ragged_as_all_that_it_saw():
     for _ in range(200):
         sizes = [16 * rng.choice([2, 4, 6, 8, 9, 12, 64]) for _ in range(6)]
         seen = [
-            sightings.Sighting("k", True, "fp16", {}, "", rng.randrange(99), {"M": m}, str(m)) for m in sizes
+            sightings.Sighting("k", True, "fp16", {}, "", rng.randrange(99), {"M": m}, recording=str(m))
+            for m in sizes
         ]
         kept = sightings._choose([(each, 1) for each in seen]).recordings
         assert math.gcd(*map(int, kept)) == math.gcd(*sizes)
