@@ -36,7 +36,8 @@ def test_a_sweep_stopped_at_random_moments_loses_only_the_keys_in_flight(project
         os.killpg(process.pid, blow)
         out, err = process.communicate()
         assert "Traceback" not in err
-        assert process.returncode == (130 if blow == signal.SIGINT else -blow)
+        # Python ends by the signal itself if that struck inside an `exec`. A shell reports both as 130.
+        assert process.returncode in (128 + blow, -blow)
         now = project.snapshot()
         assert stored.items() <= now.items()
         assert len(now) - len(stored) >= out.count("[AUTOTUNE_WINNER]")
