@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 
@@ -14,6 +15,8 @@ HAS_GPU = card_is_present()
 if not HAS_GPU:
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    # For the tests that launch kernels themselves, as a worker does for a sweep.
+    importlib.import_module("nbxtune.launch.interpreter").mend_loop_bounds()
 
 
 @pytest.hookimpl(optionalhook=True)

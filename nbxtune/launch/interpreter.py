@@ -14,7 +14,7 @@ class Unrehearsable(BaseException):
     """Not an Exception, so that neither Triton nor the host code wraps or swallows it."""
 
 
-def mend() -> None:
+def mend_loop_bounds() -> None:
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
@@ -23,6 +23,10 @@ def mend() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
+def mend() -> None:
+    mend_loop_bounds()
     interpreter._convert_float = functools.partial(_convert_float, interpreter._convert_float)
     interpreter.InterpreterBuilder.get_bf16_ty = _refuse_bf16
     interpreter.InterpreterBuilder.create_dot_scaled = _refuse_dot_scaled

@@ -32,7 +32,10 @@ def test_a_sweep_stopped_at_random_moments_loses_only_the_keys_in_flight(project
             time.sleep(rng.uniform(0.4, 2.0))
         else:
             assert process.stdout.readline().startswith("[AUTOTUNE_DEVICE]")
-            time.sleep(rng.uniform(0, 0.6))
+            if attempt % 5 == 4:
+                # However slow the machine, some blows fall between keys that are being stored.
+                assert process.stdout.readline().startswith("[AUTOTUNE_WINNER]")
+            time.sleep(rng.uniform(0, 0.4))
         os.killpg(process.pid, blow)
         out, err = process.communicate()
         assert "Traceback" not in err
