@@ -43,14 +43,23 @@ class Interpreter:
 @dataclass
 class _WallClock:
     restore: Callable[[], None] | None
+    is_warm: bool = False
 
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
         times_us = []
         for position, run in enumerate(runs):
             at(position)
-            if self.restore:
-                self.restore()
-            start = time.perf_counter()
-            run()
-            times_us.append((time.perf_counter() - start) * 1e6)
+            if not self.is_warm:
+                # A worker that was replaced after the screen has yet to pay for its first launch.
+                self._time_us(run)
+                self.is_warm = True
+                at(position)
+            times_us.append(self._time_us(run))
         return Samples(times_us)
+
+    def _time_us(self, run: Run) -> float:
+        if self.restore:
+            self.restore()
+        start = time.perf_counter()
+        run()
+        return (time.perf_counter() - start) * 1e6

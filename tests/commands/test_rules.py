@@ -24,7 +24,7 @@ GROWING_SWAP = SWAP.format("return types.SimpleNamespace(used=next(readings) * 2
 def test_armed_rules_stay_quiet_on_a_plain_kernel(project):
     rules = {"slow": {"vs_best": 50, "vs_oracle": 1e6}, "memory_limit": "4GB", "swap": "always"}
     steady = project.at_startup(SWAP.format("return types.SimpleNamespace(used=10**9 + next(readings))"))
-    ran = project.run("sweep", project.campaign(rules=rules, k=axpy()), env=steady)
+    ran = project.run("sweep", project.campaign(rules=rules, k=hazards("none", "none2")), env=steady)
     assert [line for tag in RULE_TAGS for line in ran.lines(tag)] == []
     assert len(project.entries()) == 1
 
@@ -82,6 +82,27 @@ def test_a_slow_launch_is_out_whatever_the_order(project, order):
     assert ran.verdicts() == {"slow": "slow", "none": "won"}
     (line,) = ran.lines("SLOW")
     assert "1 config out" in line and "budget" in line and "HAZARD=slow" in line
+
+
+def test_a_replaced_workers_first_launch_is_no_sample(project):
+    project.write(
+        "cold.py",
+        """
+        import functools, os, time, sound
+
+        load = functools.cache(lambda: time.sleep(1.5))
+
+        def run(x, y, config):
+            if config["BLOCK"] == 256:
+                os.abort()
+            load()
+            return sound.axpy_by_config(x, y, config)
+        """,
+    )
+    kernel = axpy(kernel=None, call="cold.py:run", grid={"BLOCK": [128, 256]})
+    ran = project.run("sweep", project.campaign(k=kernel), "--device", "cpu", "-k", expect=3)
+    assert ran.verdicts() == {128: "won", 256: "fault"}
+    assert max(ran.candidates()[128]["samples_us"]) < 1.5e6
 
 
 def test_a_launch_over_its_budget_is_ended(project):

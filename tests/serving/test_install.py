@@ -50,8 +50,9 @@ def tune(device):
 def test_refused_and_slow_configs_are_out_and_said(tune, capsys):
     assert nbxtune.install() and nbxtune.install()
     slow = triton.Config({"BLOCK": 256}, pre_hook=lambda _: time.sleep(0.5))
-    tuner = tune(3, 64, 128, slow)
-    assert tuner.best_config.kwargs == {"BLOCK": 128} and tuner.configs_timings[slow][0] == float("inf")
+    # Two quick ones, since a stall in the only one's launch would widen the budget.
+    tuner = tune(3, 64, 128, 512, slow)
+    assert tuner.best_config.kwargs["BLOCK"] in (128, 512) and tuner.configs_timings[slow][0] == float("inf")
     said = capsys.readouterr().err.splitlines()
     assert [line.split()[0] for line in said] == ["[AUTOTUNE_REFUSED]"] * 2 + ["[AUTOTUNE_SLOW]"]
     tune(128, 256)
