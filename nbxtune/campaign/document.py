@@ -221,10 +221,9 @@ class _TreeBuilder:
     def _items(self, nesting: int) -> list[Node]:
         items, last_end = [], None
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            item = self._node(event, nesting)
             if event.start_mark.index - 1 == last_end and re.fullmatch(r"0\d\d", getattr(event, "value", "")):
-                item.fail(f"the comma before {event.value} splits a number in two. Write 1024 or 1_024.")
-            items.append(item)
+                self._fail_on_split_number(event)
+            items.append(self._node(event, nesting))
             last_end = event.end_mark.index
         return items
 
@@ -238,6 +237,8 @@ class _TreeBuilder:
             if event.anchor:
                 self._anchors[event.anchor] = Node(event.value, source)
             node = replace(self._node(next(self._events), nesting), source=source)
+            if own and node.value is None and re.fullmatch(r"\d\d\d", event.value):
+                self._fail_on_split_number(event)
             if event.value == "<<" and not event.style:
                 for base in node.value if isinstance(node.value, list) else [node]:
                     if not isinstance(base.value, dict):
@@ -249,3 +250,8 @@ class _TreeBuilder:
             else:
                 own[event.value] = node
         return merged | own
+
+    def _fail_on_split_number(self, event: Any) -> NoReturn:
+        self._source(event).fail(
+            f"the comma before {event.value} splits a number in two. Write 1024 or 1_024."
+        )

@@ -55,6 +55,8 @@ def refusal(*files, rehearsal=False):
         ({"shapes": "{M: N, N: M}"}, "defined by itself"),
         ({"shapes": "{M:8, N: 8}"}, "with a space"),
         ({"shapes": "{M: [1,024], N: 8}"}, "splits a number"),
+        ({"shapes": "{M: 1,024, N: 8}"}, "splits a number"),
+        ({"grid": "{BLOCK: 16,384}"}, "splits a number"),
         ({"shapes": "{M: [], N: 8}"}, "list is empty"),
         ({"shapes": "{M: 8, N: 8, dtype: fp16}"}, "kernel's `dtype`"),
         ({"shapes": "{M,N: [[1, 2]]}"}, "quote them"),
