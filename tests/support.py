@@ -14,6 +14,7 @@ import yaml
 
 REPOSITORY = Path(__file__).parent.parent
 PLANTED = REPOSITORY / "tests" / "planted"
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 COMMAND = [sys.executable, "-m", "nbxtune"]
 
 
