@@ -88,16 +88,33 @@ def test_a_torn_journal_is_still_replayed(project):
 
 def test_a_budget_gives_every_key_a_partial_winner_that_a_later_run_continues(project):
     project.write(
-        "idle.py",
-        "import time, sound\n\ndef run(x, y):\n    time.sleep(0.004)\n    return sound.axpy(x, y)\n",
+        "stalling.py",
+        """
+        import os, time, sound
+
+        seen = set()
+
+        def run(x, y, config):
+            seen.add(config["TWIN"])
+            if os.getenv("STALL") and len(seen) > 10:
+                time.sleep(600)
+            return sound.axpy(x, y)
+        """,
     )
-    grid = {"BLOCK": 128, "num_stages": list(range(150))}
-    campaign = project.campaign(k=axpy(call="idle.py:run", shapes={"n": [10, 20, 30, 40]}, grid=grid))
-    ran = project.run("sweep", campaign, "--budget", "9s", "--device", "cpu", "--jobs", 1)
+    kernel = axpy(kernel=None, call="stalling.py:run", shapes={"n": [10, 20, 30, 40]})
+    # The budget follows this machine's pace, and the stall keeps a fast one from finishing.
+    first_round = project.campaign(k={**kernel, "grid": {"TWIN": [0, 1]}})
+    flags = ("--device", "cpu", "--jobs", 1)
+    budget_s = 2 + 2 * project.run("sweep", first_round, *flags, "--store", "other", "--json").json["seconds"]
+
+    campaign = project.campaign(
+        rules={"launch_timeout": 600}, k={**kernel, "grid": {"TWIN": list(range(40))}}
+    )
+    ran = project.run("sweep", campaign, *flags, "--budget", budget_s, env={"STALL": "1"})
     before = project.entries()
     assert [(entry["status"], entry["search"]["partial"]) for entry in before] == [("certified", True)] * 4
     assert "4 from a partial search" in ran.lines("SUMMARY")[0]
 
     again = project.run("sweep", campaign, "--device", "cpu", "--only", "n=10")
-    assert len(again.finished[0]["candidates"]) == 150 - len(before[0]["search"]["tried"]) // 8 + 1
+    assert len(again.finished[0]["candidates"]) == 40 - len(before[0]["search"]["tried"]) // 8 + 1
     assert not project.entries()[0]["search"]["partial"]
