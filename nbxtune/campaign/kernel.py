@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Protocol
 
 from nbxtune.campaign import formulas
@@ -14,7 +13,6 @@ from nbxtune.campaign.candidates import WrittenConfigs, require_candidates
 from nbxtune.campaign.code_refs import read_code_ref
 from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.document import Node
-from nbxtune.campaign.formulas import Formula
 from nbxtune.campaign.inputs import DeclaredInputs
 from nbxtune.campaign.keying import KeyMaker
 from nbxtune.campaign.rows import Listed, Row, read_bucket_rules
@@ -252,21 +250,17 @@ class WrittenKernel:
 def _in_key_names(
     conditions: Sequence[Condition], listed: Sequence[Listed], keys: Sequence[KeyPlan]
 ) -> tuple[Condition, ...]:
-    """The conditions for a lookup, which knows only a key's names.
+    """The conditions for a lookup, which may be given only a key's names.
 
-    Any other name is written out, provided that every listed shape defines it in the same way.
+    Any other name's expression is written out, provided that every listed shape has the same one.
     """
     if not conditions:
         return ()
     in_every_key = set.intersection(*({name for name, _ in each.key.parts} for each in keys))
-    agreed: dict[str, Formula] = {}
-    for name in set(chain.from_iterable(each.shape for each in listed)) - in_every_key:
-        texts = {
-            each.derivation.formulas[name].expression.text
-            if name in each.derivation.formulas
-            else repr(each.shape.get(name))
-            for each in listed
-        }
-        if len(texts) == 1:
-            agreed[name] = formulas.parse(texts.pop(), conditions[0].source)
+    first, *others = {each.derivation.signature: each.derivation for each in listed}.values()
+    agreed = {
+        name: formula
+        for name, formula in first.formulas.items()
+        if name not in in_every_key and all((name, formula.expression) in each.signature for each in others)
+    }
     return tuple(map(Derivation(agreed).inline, conditions))

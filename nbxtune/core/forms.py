@@ -6,11 +6,15 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Config, Shape
+from nbxtune.core.keys import Config, Shape, describe
+
+T = TypeVar("T")
 
 _SMALLEST_TILE = 8
+_MOST_SAID = 4
 TAKES_CONFIG = "it was tuned through a `config` parameter"
 
 
@@ -53,6 +57,8 @@ class Witnessed:
     """For each of the shape's names that can be read from it. None if the call takes a `config`."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     integers: dict[str, int] = field(default_factory=dict)
+    own_values: Config = field(default_factory=dict)
+    """What the host code passed for the kernel's tuned parameters."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,10 @@ class Coverage:
     """Integers that one of the config's tiles always divided, so that no tail was proven."""
     lookup_only: str = ""
     """Why no launch is served, if none is."""
+    other_readers: dict[str, str] = field(default_factory=dict)
+    """As `readers`, for the names outside the key that can be read. `where` may limit those too."""
+    replaced: tuple[Config, ...] = ()
+    """The host code's own values that the config stood in for. It may size a grid or a buffer by them."""
 
     @property
     def needs_config(self) -> bool:
@@ -78,8 +88,9 @@ class Coverage:
         if any(launch.readers is None for launch in seen):
             return Coverage(_distinct(launch.form for launch in seen), lookup_only=TAKES_CONFIG)
         # One config serves the whole call, so every launch must be read in the same way.
-        ways = {name: {(launch.readers or {}).get(name) for launch in seen} for name in key_names}
-        readers = {name: text for name, texts in ways.items() if len(texts) == 1 and (text := texts.pop())}
+        ways = {name: {(launch.readers or {}).get(name) for launch in seen} for name in (*key_names, *shape)}
+        others = {name: text for name, texts in ways.items() if len(texts) == 1 and (text := texts.pop())}
+        readers = {name: others.pop(name) for name in key_names if name in others}
         forms = _distinct(launch.form.without(readers.values()) for launch in seen)
         if unread := [name for name in key_names if name not in readers]:
             example = ", ".join(f"{n}: {'...' if n in unread else json.dumps(readers[n])}" for n in key_names)
@@ -88,6 +99,8 @@ class Coverage:
                 "the kernel's parameters, or an expression of them"
             )
             return Coverage(forms, readers, lookup_only=reason)
+        replaced = _distinct(launch.own_values for launch in seen)
+        covers = Coverage(forms, readers, other_readers=others, replaced=replaced)
         values = {
             name: {launch.integers.get(name, 0) for launch in seen}
             for name in (seen[0].integers if seen else ())
@@ -95,12 +108,18 @@ class Coverage:
         }
         if shape.keys() <= set(key_names):
             ones = tuple(name for name, taken in values.items() if taken == {1})
-            return Coverage(forms, readers, _shared_sizes([launch.shapes for launch in seen]), ones)
+            return replace(covers, fixed_sizes=_shared_sizes([launch.shapes for launch in seen]), ones=ones)
         # A name that is left out of the key may vary, and so may all that follows from it.
         tiles = _tiles(config)
         divisors = {name: math.gcd(*taken) for name, taken in values.items()}
         multiples = {name: tile for name, gcd in divisors.items() for tile in tiles if gcd and not gcd % tile}
-        return Coverage(forms, readers, multiples=multiples)
+        return replace(covers, multiples=multiples)
+
+    def unproven_replacement(self, own_values: Config, config: Config) -> str:
+        if not self.replaced or own_values in self.replaced or own_values.items() <= config.items():
+            return ""
+        proven = " or ".join(describe(values) or "nothing" for values in self.replaced[:_MOST_SAID])
+        return f"it is launched with {describe(own_values)}, and was proven only in place of {proven}"
 
     def unproven_sizes(self, shapes: Mapping[str, Sequence[int]], integers: Mapping[str, int]) -> list[str]:
         found = [
@@ -116,10 +135,10 @@ class Coverage:
             if integers.get(name, 0) % tile
         ]
 
-    def read_key(self, arguments: Mapping[str, object]) -> dict[str, object]:
+    def read_shape(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """A name that cannot be read is left out, so that no key holds the result."""
         values = {}
-        for name, text in self.readers.items():
+        for name, text in (self.readers | self.other_readers).items():
             try:
                 values[name] = read(text, arguments)
             except ExpressionError:
@@ -127,8 +146,8 @@ class Coverage:
         return values
 
 
-def _distinct(forms: Iterable[LaunchForm]) -> tuple[LaunchForm, ...]:
-    return tuple({repr(form): form for form in forms}.values())
+def _distinct(things: Iterable[T]) -> tuple[T, ...]:
+    return tuple({repr(thing): thing for thing in things}.values())
 
 
 def _tiles(config: Config) -> list[int]:

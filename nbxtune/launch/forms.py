@@ -5,14 +5,14 @@ from __future__ import annotations
 import enum
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import triton.language as tl
 
 from nbxtune.core.dtypes import dtype_name
 from nbxtune.core.forms import Caller, LaunchForm, key_value
-from nbxtune.core.keys import Shape
+from nbxtune.core.keys import Config, Shape
 from nbxtune.launch import intercept, wrappers
 from nbxtune.launch.fingerprint import fingerprint
 from nbxtune.launch.route import Route
@@ -45,8 +45,16 @@ def shapes_of(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(v.shape) for name, v in arguments.items() if is_tensor(v) or is_descriptor(v)}
 
 
-def integers_of(arguments: Mapping[str, Any]) -> dict[str, int]:
-    return {name: value for name, value in arguments.items() if type(value) is int}
+def integers_of(arguments: Mapping[str, Any], form: LaunchForm) -> dict[str, int]:
+    """Those that the form leaves open."""
+    return {name: v for name, v in arguments.items() if type(v) is int and name not in form.arguments}
+
+
+def own_values(kernel: Any, args: Any, kwargs: Mapping[str, Any], tuned: Collection[str]) -> Config:
+    """What the host code itself gives these parameters. Launch options size nothing, and are left out."""
+    parameters = wrappers.parameters_of(wrappers.python_function(kernel))
+    given = wrappers.by_name(kernel, args, kwargs)
+    return {name: key_value(v) for name, v in given.items() if name in tuned and name in parameters}
 
 
 def own_key(kernel: Any, named: Mapping[str, Any]) -> tuple[str, Shape]:

@@ -16,6 +16,7 @@ from nbxtune.core.trials import KernelFacts
 from nbxtune.core.verdicts import Tag
 from nbxtune.rules import regression
 from nbxtune.runner.crew import Crew
+from nbxtune.runner.entries import limits_of
 from nbxtune.store.entry import Entry, join_marks
 from nbxtune.store.store import Store
 
@@ -39,7 +40,7 @@ class Ledger:
         self._crew, self.store = crew, store
 
     def review(self, plan: KernelPlan, facts: KernelFacts) -> None:
-        """Stops serving each entry of this kernel that was proven for other code, swept today or not."""
+        """Holds each entry of this kernel to today's code and `where`, whether it is swept today or not."""
         device = self._crew.device
         listing = self.store.of_kernel(device.name, device.triton, plan.name)
         reasons: dict[str, list[Entry]] = {}
@@ -48,8 +49,14 @@ class Ledger:
                 self._require_same_campaign(plan, entry)
                 if entry.is_served:
                     reasons.setdefault(reason, []).append(entry)
-            elif not self.store.campaign_file(entry).is_file():
-                self.amend(entry, replace(entry, campaign=self.store.relative(plan.campaign_file)))
+                continue
+            amended = replace(entry, where=tuple(dict.fromkeys([*limits_of(plan), *entry.where])))
+            if not self.store.campaign_file(entry).is_file():
+                amended = replace(amended, campaign=self.store.relative(plan.campaign_file))
+            if entry.is_served and (limit := amended.broken_limit({})):
+                reasons.setdefault(f"`{limit}` rules out its timed size", []).append(entry)
+            elif amended != entry:
+                self.amend(entry, amended)
         for reason, entries in reasons.items():
             self.retire(entries, reason)
 

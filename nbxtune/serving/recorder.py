@@ -100,7 +100,7 @@ class Recorder:
         named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
         final = final_arguments(kernel, args, kwargs, {})
         form = form_of(kernel, caller_of(code), final)
-        integers = {name: value for name, value in integers_of(final).items() if name not in form.arguments}
+        integers = integers_of(final, form)
         # Triton compiles another binary for an integer that is 1, or a multiple of 16.
         specialised = [(value == 1, value % 16 == 0) for value in integers.values()]
         work = sum(tensor.numel() for tensor in trees.tensors(named).values())

@@ -9,11 +9,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from nbxtune.core.expressions import Expression
 from nbxtune.core.forms import Caller
 from nbxtune.core.keys import describe
 from nbxtune.launch import wrappers
 from nbxtune.launch.fingerprint import caller_of, fingerprint
-from nbxtune.launch.forms import final_arguments, form_of, integers_of, own_key, shapes_of
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, own_key, own_values, shapes_of
 from nbxtune.store.by_function import FunctionIndex
 from nbxtune.store.entry import Entry
 from nbxtune.store.index import holdings
@@ -60,18 +61,18 @@ class StoredWinners:
             return Miss(name, dtype, own_shape, self._index.explain_absence(name))
         launch = _Launch(kernel, caller_of(code), args, kwargs)
         shapes: dict[str, dict[str, object]] = {}
-        furthest, nearest = (-1, 0, ""), listing.entries[0]
+        furthest, nearest, asked = (-1, 0, ""), listing.entries[0], dict[str, object]()
         for entry in listing.entries:
             covers = entry.proof.covers
-            if (shape := shapes.get(str(covers.readers))) is None:
-                shape = shapes[str(covers.readers)] = covers.read_key(named)
+            if (shape := shapes.get(way := f"{covers.readers}{covers.other_readers}")) is None:
+                shape = shapes[way] = covers.read_shape(named)
             hurdles = enumerate(self._hurdles(entry, launch, shape))
             stop = next(((at, entry.key.dtype == dtype, why) for at, why in hurdles if why), None)
             if stop is None:
                 return entry
             if stop[:2] > furthest[:2]:
-                furthest, nearest = stop, entry
-        shape = shapes[str(nearest.proof.covers.readers)] or dict(own_shape)
+                furthest, nearest, asked = stop, entry, shape
+        shape = {name: asked[name] for name in nearest.proof.covers.readers if name in asked} or {**own_shape}
         alike = [entry for entry in listing.entries if entry.key.kernel == nearest.key.kernel]
         why = " ".join([f"{furthest[2]}.", holdings(self._store, alike), *listing.unreadable])
         return Miss(nearest.key.kernel, dtype, shape, why)
@@ -88,14 +89,15 @@ class StoredWinners:
         )
         yield "" if entry.key.holds(shape) else "no key holds these sizes"
         yield "" if entry.is_served else f"its entry is {entry.status} ({entry.reason}). Sweep it again"
-        limit = entry.broken_limit(shape)
-        yield f"its entry was proven only where {limit}" if limit else ""
+        yield _beyond_limits(entry, shape)
         final = final_arguments(launch.kernel, launch.args, launch.kwargs, entry.config)
         form = form_of(launch.kernel, launch.caller, final).without({*entry.config, *covers.readers.values()})
         alike = [proven for proven in covers.forms if proven.caller.digest == launch.caller.digest]
         yield "" if alike else _joined(form.differences(covers.forms[0]))
         yield _joined(min((form.differences(proven) for proven in alike), key=len))
-        yield _joined(covers.unproven_sizes(shapes_of(final), integers_of(final)))
+        yield _joined(covers.unproven_sizes(shapes_of(final), integers_of(final, form)))
+        own = own_values(launch.kernel, launch.args, launch.kwargs, entry.config)
+        yield covers.unproven_replacement(own, entry.config)
         yield "" if _survives_pruning(launch, entry) else "the kernel's own pruning drops the stored config"
         is_refused = self._certified_only and entry.status == "agreed"
         yield (
@@ -106,6 +108,18 @@ class StoredWinners:
         if id(kernel) not in self._fingerprints:
             self._fingerprints[id(kernel)] = kernel, fingerprint(kernel)
         return self._fingerprints[id(kernel)][1]
+
+
+def _beyond_limits(entry: Entry, shape: dict[str, object]) -> str:
+    if limit := entry.broken_limit(shape):
+        return f"its entry was proven only where {limit}"
+    for text in entry.where:
+        if unread := Expression.parse(text).names - {"dtype", *shape}:
+            return (
+                f"its entry was proven only where {text}, and {min(unread)} cannot be read from a launch. "
+                "Add it to `key`, with an expression of the kernel's parameters"
+            )
+    return ""
 
 
 def _survives_pruning(launch: _Launch, entry: Entry) -> bool:

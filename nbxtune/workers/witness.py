@@ -12,7 +12,7 @@ from nbxtune.core.forms import LaunchForm, Witnessed
 from nbxtune.core.plan import Problem
 from nbxtune.core.trials import Trial
 from nbxtune.launch import wrappers
-from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, shapes_of
+from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, own_values, shapes_of
 from nbxtune.workers.kernel_code import KernelCode
 
 
@@ -30,10 +30,9 @@ class Witness:
             final = final_arguments(kernel, args, kwargs, self._values)
             named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
             form = form_of(kernel, caller, final).without(self._values)
-            integers = {
-                name: value for name, value in integers_of(final).items() if name not in form.arguments
-            }
-            self.seen.append(Witnessed(form, self._readers(named), shapes_of(final), integers))
+            own = own_values(kernel, args, kwargs, self._values)
+            readers = self._readers(named)
+            self.seen.append(Witnessed(form, readers, shapes_of(final), integers_of(final, form), own))
 
     def _readers(self, named: Mapping[str, Any]) -> dict[str, str]:
         plan = self._code.plan

@@ -108,9 +108,9 @@ def test_only_shape_conditions_drop_shapes_and_move_proofs(load):
     assert sizes(key, "M", "N")[:2] == [(64, 2), (33, 2)]
 
 
-def test_stored_conditions_need_only_the_keys_names(load):
+def test_stored_conditions_have_derived_names_written_out(load):
     plan, _ = load(shapes="{M: 64, N: M + G, G: 4}", buckets="{M: pow2}", key="M", where="N * 2 % G == 0")
-    assert plan.shape_conditions[0].expression.text == "(M + 4) * 2 % 4 == 0"
+    assert plan.shape_conditions[0].expression.text == "(M + G) * 2 % G == 0"
 
 
 STORED = Key("c/k", "fp16", (("M", Bucket(5, 8)),))
