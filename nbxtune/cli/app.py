@@ -1,15 +1,34 @@
 """The `nbxtune` command."""
 
-from typing import Annotated
+import json
+import sys
+from itertools import takewhile
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperGroup
 
 import nbxtune
 from nbxtune.cli import programs, publishing, stores, tuning
 
+
+class _Commands(TyperGroup):
+    """Under `--json`, a mistake in the flags gets its document too."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # Its class is click's in some versions of typer, and typer's own in others.
+            if hasattr(error, "format_message") and "--json" in takewhile("--".__ne__, sys.argv):
+                print(json.dumps({"exit_code": 2, "error": error.format_message()}))
+            raise
+
+
 # Plain help, since importing rich's takes longer than all else here.
 app = typer.Typer(
+    cls=_Commands,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     no_args_is_help=True,

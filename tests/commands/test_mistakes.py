@@ -58,3 +58,12 @@ def test_two_campaigns_keep_their_own_neighbours(project):
     stored = project.snapshot()
     assert "another campaign of the same name" in project.run("sweep", "b/b.yaml", expect=2).err
     assert project.snapshot() == stored
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [("sweep --jbos 2", "--jbos"), ("sweep --jobs 0", "--jobs"), ("plan", "Missing"), ("swep", "swep")],
+)
+def test_a_mistake_in_the_flags_is_one_json_document_too(project, words, complaint):
+    ran = project.run(*words.split(), "--json", expect=2)
+    assert ran.json["exit_code"] == 2 and complaint in ran.json["error"] and complaint in ran.err
