@@ -13,6 +13,7 @@ from nbxtune.campaign.formulas import Formula
 from nbxtune.campaign.schema import Input, RandInt, TensorFields
 from nbxtune.core.dtypes import DTYPES, dtype_name
 from nbxtune.core.errors import did_you_mean
+from nbxtune.core.expressions import Expression, ExpressionError
 from nbxtune.core.keys import Shape, Value
 from nbxtune.core.plan import Fill, Layout, Source, TensorInput
 
@@ -73,6 +74,23 @@ class DeclaredInputs:
                     sources.setdefault(term.expression.text, []).append((name, axis))
         return sources
 
+    def with_dimensions_written_out(self, formula: Formula) -> Formula:
+        """The formula with each `x.shape[i]` in terms of the shape's names."""
+        dimensions: dict[str, Expression] = {}
+        scalars: dict[str, Expression] = {}
+        try:
+            for name, declared in self._inputs.items() if formula.expression.names & self.own_names else ():
+                if isinstance(declared, _Tensor):
+                    for axis, term in enumerate(declared.dimensions):
+                        size = _expression(term).substitute(dimensions | scalars)
+                        from_the_end = axis - len(declared.dimensions)
+                        dimensions |= {f"{name}.shape[{at}]": size for at in (axis, from_the_end)}
+                elif name in self.own_names:
+                    scalars[name] = _expression(declared).substitute(dimensions | scalars)
+            return Formula(formula.expression.substitute(dimensions), formula.source)
+        except ExpressionError as error:
+            formula.source.fail(f"with the inputs' dimensions written into `{formula.expression}`, {error}")
+
     def canonical(self) -> list[object]:
         """JSON data that is the same for every spelling of the same inputs."""
         return [[name, _canonical(declared)] for name, declared in self._inputs.items()]
@@ -126,6 +144,10 @@ def _canonical(term: _Tensor | _Term) -> object:
         terms = (term.dimensions, [term.dtype], term.bounds)
         return [term.fill, term.layout, *([_canonical(each) for each in group] for group in terms)]
     return term.expression.canonical if isinstance(term, Formula) else ascii(term)
+
+
+def _expression(term: _Term) -> Expression:
+    return term.expression if isinstance(term, Formula) else Expression.parse(repr(term))
 
 
 def _value(term: _Term, scope: Mapping[str, object]) -> Value:

@@ -179,6 +179,12 @@ class WrittenKernel:
         on_configs: list[Condition] = []
         for index, text in enumerate(self._fields.where or ()):
             condition = formulas.parse(text, self.node.at("where", index).source)
+            if self._inputs:
+                condition = self._inputs.with_dimensions_written_out(condition)
+            if tensor := condition.expression.first_tensor_use:
+                condition.source.fail(
+                    f"`{tensor}` is not a dimension of a declared input. Write it with the shape's names."
+                )
             names = condition.expression.names
             if self._configs.count:
                 formulas.require_names(condition, [*self._shape_names, *sorted(self._configs.tuned), "dtype"])

@@ -80,6 +80,15 @@ class Expression:
         )
 
     @property
+    def first_tensor_use(self) -> str | None:
+        uses = (
+            node
+            for node in ast.walk(self.tree)
+            if any(isinstance(child, ast.Attribute) for child in ast.iter_child_nodes(node))
+        )
+        return next(map(ast.unparse, uses), None)
+
+    @property
     def whole_numbers(self) -> frozenset[int]:
         constants = (node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant))
         return frozenset(value for value in constants if type(value) is int)
@@ -90,7 +99,8 @@ class Expression:
         return _canonical(self.tree)
 
     def substitute(self, replacements: Mapping[str, Expression]) -> Expression:
-        used = {name: replacements[name].tree for name in self.names if name in replacements}
+        """What is replaced is a name, or a dimension such as `x.shape[0]`."""
+        used = {text: new.tree for text, new in replacements.items() if text.partition(".")[0] in self.names}
         return Expression.parse(ast.unparse(_Substitute(used).visit(_read(self.text)))) if used else self
 
     def __str__(self) -> str:
@@ -106,6 +116,9 @@ class _Substitute(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return self._trees.get(node.id, node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        return self._trees.get(ast.unparse(node)) or self.generic_visit(node)
 
 
 def _canonical(node: ast.AST) -> str:

@@ -26,6 +26,13 @@ def test_a_condition_may_name_the_dtype(load):
     assert [len(select(plan, {}, plan.configs, dtype=dtype)) for dtype in ("fp16", "fp32")] == [2, 1]
 
 
+def test_a_condition_may_name_a_declared_inputs_dimension(load):
+    inputs = "{x: [M, N // 4], half: 'x.shape[1] // 2', y: [half, 3]}"
+    where = "['BLOCK <= x.shape[-1]', 'x.shape[0] > y.shape[0] * y.shape[1]']"
+    plan, [key] = load(inputs=inputs, shapes="{M: [24, 25], N: 64}", where=where)
+    assert key.timed.shape["M"] == 25 and select(plan, key.timed.shape, plan.configs) == [{"BLOCK": 16}]
+
+
 def test_the_kernels_own_list_is_filtered(load):
     plan, [key] = load(kernel="code.py:kernel", grid=None, where="[BLOCK <= N, M > 1]")
     assert (plan.configs, len(plan.shape_conditions)) == (None, 1)

@@ -40,6 +40,8 @@ def refusal(*files, rehearsal=False):
         ({"tolerance": "{fp16: 1}", "check": "code.py:check", "reference": None}, "`tolerance` for fp32"),
         ({"tolerance": "-1"}, "greater than or equal to 0"),
         ({"tolerance": "true"}, "Write a number"),
+        ({"where": "x.shape[2] > 1"}, "`x.shape[2]` is not a dimension of a declared input"),
+        ({"where": "x.shape[0] > 1", "inputs": "code.py:make"}, "Write it with the shape's names"),
         ({"inputs": "{x: [MM]}"}, "Did you mean 'M'?"),
         ({"inputs": "{x: [M], n: m}"}, "For text, write \"'m'\""),
         ({"inputs": "{x: [M], y: x}"}, "is a tensor"),
