@@ -35,14 +35,18 @@ class HostFunction:
             self._signature = inspect.signature(self.function)
         parameters = self._signature.parameters.values() if self._signature else ()
         self.named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self._places = [(at, p.name) for at, p in enumerate(parameters) if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.takes_any_name = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._accepted: set[tuple[str, ...]] = set()
 
     def __call__(self, inputs: dict[str, Any], **extra: Any) -> Any:
-        args, kwargs = (
-            ((), inputs | extra) if inputs.keys() <= self.named.keys() else (inputs.values(), extra)
-        )
-        return self.call(*args, **kwargs)
+        if inputs.keys() <= self.named.keys():
+            return self.call(**inputs | extra)
+        args = list(inputs.values())
+        for place, name in self._places if extra else ():
+            if name in extra and place < len(args):
+                args.insert(place, extra.pop(name))
+        return self.call(*args, **extra)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._signature and (form := (str(len(args)), *kwargs)) not in self._accepted:

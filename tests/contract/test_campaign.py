@@ -35,6 +35,9 @@ def by_name(y, x):
 def in_order(y, other):
     return 2 * y + other
 
+def config_first(config, a, b):
+    return sound.axpy_by_config(a, b, config)
+
 def inexact(x, y):
     return sound.axpy_into(x, y, torch.empty_like(x), 2.04)
 
@@ -111,6 +114,7 @@ KERNELS = {
     ),
     "made": one_config(inputs="host.py:make"),
     "passing": one_config(call="host.py:by_name", reference="host.py:in_order"),
+    "config_first": one_config(call="host.py:config_first"),
     "tolerance": one_config(
         call="host.py:inexact", dtype=["fp16", "fp32"], tolerance={"fp16": 0.1, "fp32": 1e-3}
     ),
@@ -174,6 +178,10 @@ def test_an_input_function_gets_the_shape_the_dtype_and_the_device(swept):
 
 def test_inputs_go_by_name_only_where_the_function_has_every_name(swept):
     assert swept.verdicts("passing") == {128: "won"}
+
+
+def test_inputs_in_order_go_around_the_config(swept):
+    assert swept.verdicts("config_first") == {128: "won"}
 
 
 def test_each_dtype_has_its_own_tolerance(project, swept):
