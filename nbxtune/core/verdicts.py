@@ -53,6 +53,7 @@ class Cause(StrEnum):
     MISSHAPEN = "result of another shape than the reference's"
     NOT_DETERMINISTIC = "result varies between launches"
     OUT_OF_MEMORY = "out of memory"
+    DISK_FULL = "the disk is full"
     CRASH = "the worker died"
     LAUNCH_TIMEOUT = "launch_timeout passed"
     COMPILE_TIMEOUT = "compile_timeout passed"
@@ -74,6 +75,10 @@ class Exclusion:
     budget_us: float | None = None
     hint: str = ""
     """The likely cause, for when no candidate is left."""
+
+    @property
+    def is_for_lack_of_room(self) -> bool:
+        return self.verdict == Verdict.FOOTPRINT or self.reason in (Cause.OUT_OF_MEMORY, Cause.DISK_FULL)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else str(self.reason)

@@ -55,7 +55,7 @@ def _compiled(chain: list[BaseException]) -> Exclusion | None:
     if "compile" not in stages:
         return None
     if full := _full_disk():
-        return Exclusion(Verdict.FAULT, "the disk is full", f"nothing can be compiled in {full}")
+        return Exclusion(Verdict.FAULT, Cause.DISK_FULL, f"nothing can be compiled in {full}")
     if any(isinstance(link, PTXASError) for link in chain):
         return _refused("the assembler failed", _message(chain[0]))
     return _refused("a compiler pass failed", _message(chain[0])) if type(chain[0]) is RuntimeError else None

@@ -114,7 +114,7 @@ class Contest:
             survey = self._survey() if needs_survey(plan, self.kernel.facts) else Survey()
         configs = self._select(plan.configs or survey.own_configs)
         self.lineup = Lineup(configs, self.kernel.marks)
-        may_run = stored and stored.status != "revoked" and self._may_run(stored.config, configs)
+        may_run = stored and stored.status != "revoked" and self._may_run(stored, configs)
         if stored and stands and may_run:
             self._tried_before = stored.search.marks
             self.lineup.candidates = {
@@ -124,6 +124,8 @@ class Contest:
                 return self._keep(stored)
         if stored and may_run:
             self.lineup.add_incumbent(stored.config)
+        default = plan.default or survey.default
+        self.lineup.default_may_win = bool(default and self._meets_where(default))
         return self.lineup.add_rivals(plan, self.kernel.facts, survey)
 
     def _covers_this_grid(self, search: SearchRecord) -> bool:
@@ -153,11 +155,14 @@ class Contest:
     def _select(self, configs: Collection[Config]) -> list[Config]:
         return select(self.kernel.plan, self.work.key_plan.timed.shape, list(configs), dtype=self.key.dtype)
 
-    def _may_run(self, config: Config, grid: list[Config]) -> bool:
-        """Not if the kernel's parameters have changed under it, or `where` now rules it out."""
+    def _may_run(self, stored: Entry, grid: list[Config]) -> bool:
+        """Not if the code's parameters may have changed under it, or `where` now rules it out."""
+        names = stored.config.keys()
         known = {*self.kernel.plan.parameter_sources, *(name for other in grid for name in other)}
-        if not (config.keys() <= known and any(other.keys() <= config.keys() for other in grid)):
-            return False
+        fits_the_grid = names <= known and any(other.keys() <= names for other in grid)
+        return (stored.is_served or fits_the_grid) and self._meets_where(stored.config)
+
+    def _meets_where(self, config: Config) -> bool:
         with contextlib.suppress(CampaignError):
             return bool(self._select([config]))
         return False
@@ -244,7 +249,6 @@ class Contest:
         if ledger is None or winner.proof is None:
             return result
         plan, device = self.kernel.plan, self._crew.device
-        judged = {m for m, e in self.lineup.candidates.items() if e.samples_us or e.exclusion}
         entry = Entry(
             self.key,
             device.name,
@@ -254,7 +258,7 @@ class Contest:
             winner.final_us or 0.0,
             timing,
             winner.proof,
-            SearchRecord(plan.search, not is_last, self.kernel.grid, join_marks(self._tried_before | judged)),
+            self._search_record(is_last=is_last),
             fingerprint_of(plan, self.kernel.facts, self.key.dtype),
             ledger.store.relative(plan.campaign_file),
             entries.limits_of(plan),
@@ -262,6 +266,14 @@ class Contest:
         self._stored = ledger.record(entry, self._stored)
         covers = self._stored.proof.covers
         return self._stored.as_result(Outcome.TUNED, "" if covers.needs_config else covers.lookup_only)
+
+    def _search_record(self, *, is_last: bool) -> SearchRecord:
+        """A config that the machine had no room for today is left for the next sweep."""
+        mode, candidates = self.kernel.plan.search, self.lineup.candidates
+        put_off = {m for m, e in candidates.items() if e.exclusion and e.exclusion.is_for_lack_of_room}
+        judged = {m for m, e in candidates.items() if e.samples_us or e.exclusion}
+        grid = "" if put_off and mode == "exhaustive" else self.kernel.grid
+        return SearchRecord(mode, not is_last, grid, join_marks((self._tried_before | judged) - put_off))
 
     def _why_none_won(self) -> str:
         candidates = self._verdicts()

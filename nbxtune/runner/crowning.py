@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from nbxtune.core.trials import Rival
 from nbxtune.core.verdicts import Cause, Exclusion
 from nbxtune.rules.slowness import Budget, Pace
 from nbxtune.runner.entrants import Entrant
@@ -75,7 +74,7 @@ def _with_privileges(work: KeyWork, lineup: Lineup, ranking: list[Entrant]) -> l
         first, leading = incumbent, incumbent.final
     if default and not default.is_candidate and default.is_running and default.final:
         has_real_times = not work.rig.info.is_rehearsal
-        if has_real_times and not isinstance(default.trial, Rival) and default.final.beats(leading):
+        if has_real_times and lineup.default_may_win and default.final.beats(leading):
             first = lineup.promote_default()
     return [first, *(entrant for entrant in ranking if entrant is not first)]
 

@@ -17,6 +17,8 @@ from nbxtune.store.entry import Proof
 class Entrant:
     trial: Trial
     is_candidate: bool = True
+    is_named: bool = False
+    """A rival that the campaign asks for, whose fault is the run's as a candidate's is."""
     admitted: bool = False
     exclusion: Exclusion | None = None
     deviation: float | None = None

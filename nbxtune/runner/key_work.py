@@ -148,7 +148,7 @@ class KeyWork:
     def exclude(self, entrant: Entrant, exclusion: Exclusion) -> None:
         if exclusion.reason == Cause.UNREHEARSABLE:
             raise ExcludedError(exclusion)
-        if exclusion.verdict == Verdict.FAULT and (entrant.is_candidate or entrant.trial is Rival.BASELINE):
+        if exclusion.verdict == Verdict.FAULT and (entrant.is_candidate or entrant.is_named):
             self.fault(exclusion, entrant)
         entrant.exclusion = exclusion
 
@@ -158,7 +158,7 @@ class KeyWork:
         if entrant:
             # The report below may end the run.
             entrant.exclusion = exclusion
-        config = entrant.config if entrant and entrant.is_candidate else None
+        config = entrant.config if entrant and not isinstance(entrant.trial, Rival) else None
         command = reproducing_command(self.run.options, self.plan, self.key_plan, config)
         who = f", {'config ' if config is not None else ''}{entrant}" if entrant else ""
         self.crew.fault(

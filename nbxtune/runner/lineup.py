@@ -26,6 +26,7 @@ class Lineup:
         self.candidates = {known.get(id(config)) or mark(config): Entrant(config) for config in configs}
         self.incumbent: Entrant | None = None
         self.default: Entrant | None = None
+        self.default_may_win = False
         self.baseline: Entrant | None = None
 
     def add_incumbent(self, config: Config) -> None:
@@ -34,11 +35,12 @@ class Lineup:
     def add_rivals(self, plan: KernelPlan, facts: KernelFacts, survey: Survey) -> None:
         default = plan.default or survey.default
         if default:
-            self.default = self.candidates.get(mark(default)) or Entrant(default, is_candidate=False)
+            guest = Entrant(default, is_candidate=False, is_named=bool(plan.default))
+            self.default = self.candidates.get(mark(default), guest)
         elif facts.runs_alone:
             self.default = Entrant(Rival.LEFT_ALONE, is_candidate=False)
         if plan.baseline:
-            self.baseline = Entrant(Rival.BASELINE, is_candidate=False)
+            self.baseline = Entrant(Rival.BASELINE, is_candidate=False, is_named=True)
 
     def promote_default(self) -> Entrant:
         """A default that beats the whole grid is the right thing to store."""

@@ -104,9 +104,14 @@ class Retrial:
             return KeyResult(
                 key, Outcome.FAILED, f"Triton {self._entry.triton}'s winner is not carried over: {exclusion}."
             )
-        if exclusion.verdict in (Verdict.SCREEN, Verdict.REFUSED):
+        if exclusion.verdict == Verdict.SCREEN:
             self._ledger.revoke(self._entry, str(exclusion))
             return KeyResult(key, Outcome.REVOKED, str(exclusion), self._entry.config)
+        if exclusion.verdict == Verdict.REFUSED:
+            # It is not wrong, and may build again, but a program that were served it would fail.
+            if self._entry.is_served:
+                self._ledger.retire([self._entry], f"its winner is refused ({exclusion})")
+            return KeyResult(key, Outcome.FAILED, f"its winner is refused: {exclusion}. Sweep it again.")
         return KeyResult(key, Outcome.FAILED, f"it could not be checked, and is left as it was: {exclusion}.")
 
     def _passed(self, now: Entry) -> KeyResult:
@@ -131,9 +136,12 @@ class Retrial:
             return Outcome.TOO_CLOSE, "the card was disturbed"
         controls = now.timing.control_us, then.timing.control_us
         card_slowdown = controls[0] / controls[1] if controls[0] and controls[1] else 1.0
-        yardsticks = [("its stored time", estimate_of(then), card_slowdown)]
+        is_same_size = now.proof.shapes[0] == then.proof.shapes[0]
+        yardsticks = [("its stored time", estimate_of(then), card_slowdown)] if is_same_size else []
         if default and default.is_running and default.final:
-            yardsticks.append(("the default", default.final, 1.0))
+            # A default that may not be stored can have been the faster all along.
+            lag = then.time_us / then.timing.default_us if then.timing.default_us else 1.0
+            yardsticks.append(("the default", default.final, lag))
         verdicts = {}
         for name, yardstick, slowdown in yardsticks:
             outcome = regression.judge(estimate_of(now), yardstick, slowdown, self._max_slowdown)

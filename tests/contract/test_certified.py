@@ -88,3 +88,24 @@ def test_a_slower_winner_is_flagged_and_one_that_the_default_beats_is_not_carrie
     set_times(project, {128: 100, 256: 50})
     assert "slower than the default" in project.run("certify", expect=1).lines("FAILED")[0]
     assert project.snapshot() == stored
+
+
+def test_a_stored_winner_still_races_when_the_grid_gains_a_parameter(project):
+    set_times(project, {128: 100, 256: 200})
+    project.run("sweep", campaign(project, 128))
+    wider = axpy(kernel=None, call="timed.py:run", grid={"BLOCK": 256, "num_warps": 2})
+    assert project.run("sweep", project.campaign(k=wider)).verdicts() == {128: "won", 256: "beaten"}
+
+
+def test_a_faster_default_wins_unless_where_rules_it_out(project):
+    set_times(project, {128: 100, 256: 50})
+    project.run("sweep", campaign(project, 128, default={"BLOCK": 256}, where="BLOCK <= 128"))
+    assert [entry["config"] for entry in project.entries()] == [{"BLOCK": 128}]
+
+    # It was behind the default when it was stored, so only a wider gap is a regression.
+    assert "1 held" in project.run("certify").lines("SUMMARY")[0]
+    set_times(project, {128: 100, 256: 25})
+    assert "slower than the default" in project.run("certify", expect=1).lines("REGRESSION")[0]
+
+    project.run("sweep", campaign(project, 128, default={"BLOCK": 256}), "--fresh")
+    assert [entry["config"] for entry in project.entries()] == [{"BLOCK": 256}]

@@ -97,3 +97,24 @@ def test_swap_has_grown_from_one_megabyte(readings, fired):
     for reading in readings:
         watch.read(reading)
     assert watch.fired == fired
+
+
+@pytest.mark.triton
+def test_a_config_that_had_no_room_is_tried_by_the_next_sweep_and_a_refused_one_is_not(project):
+    kernel = hazards("none", "scratch", "out_of_memory", "unsupported")
+    rules = {"refusals": ["hazards.py:UnsupportedError"], "memory_limit": "100MB", "on_fault": "continue"}
+    ran = project.run("sweep", project.campaign(rules=rules, k=kernel), "--device", "cpu", expect=3)
+    assert list(ran.verdicts().values()) == ["won", "footprint", "fault", "refused"]
+
+    sweep = ("sweep", project.campaign(rules=rules | {"memory_limit": "4GB"}, k=kernel), "--device", "cpu")
+    verdicts = project.run(*sweep, expect=3).verdicts()
+    assert verdicts.keys() == {"none", "scratch", "out_of_memory"} and verdicts["scratch"] == "beaten"
+
+
+@pytest.mark.triton
+def test_a_fault_in_the_default_that_a_campaign_names_is_a_fault(project):
+    campaign = project.campaign(k=hazards("none", default={"HAZARD": "typo"}))
+    ran = project.run("sweep", campaign, "--device", "cpu", "-k", expect=3)
+    (fault,) = ran.lines("FAULT")
+    assert "laod" in fault and """--config '{"HAZARD": "typo"}'""" in fault
+    assert ran.verdicts() == {"none": "won"}

@@ -26,6 +26,14 @@ def reference(x, y):
 def check(inputs, result):
     return sound.residual(inputs, result)
 """
+PICKY = """
+import os, sound
+
+def call(x, y):
+    if os.path.exists("refuse"):
+        raise NotImplementedError("not today")
+    return sound.axpy(x, y)
+"""
 NOTING = """
 
 def reference(x, y):
@@ -123,3 +131,16 @@ def test_certify_leaves_another_devices_entry_and_another_tritons_wrong_one_alon
 
     shutil.rmtree(ours.parent)
     assert "Nothing to certify" in project.run("certify", *REHEARSE, expect=2).err
+
+
+def test_a_winner_that_is_refused_one_day_is_stale_until_it_builds_again(project):
+    project.write("picky.py", PICKY)
+    rules = {"refusals": ["builtins:NotImplementedError"]}
+    project.run("sweep", project.campaign(rules=rules, k=one_config(call="picky.py:call")), *REHEARSE)
+    refusing = project.write("refuse", "")
+    ran = project.run("certify", *REHEARSE, expect=1)
+    assert "refused" in ran.lines("STALE")[0] and not ran.lines("REVOKED")
+    assert [entry["status"] for entry in project.entries()] == ["stale"]
+
+    refusing.unlink()
+    assert "1 renewed" in project.run("certify", *REHEARSE).lines("SUMMARY")[0]
