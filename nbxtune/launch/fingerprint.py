@@ -6,16 +6,12 @@ Triton's own cache key will not do, since it changes with line numbers and betwe
 from __future__ import annotations
 
 import ast
-import contextlib
 import enum
 import functools
-import importlib
 import inspect
 import linecache
 import os
-import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import triton.language as tl
@@ -25,12 +21,12 @@ from triton.runtime.jit import JITCallable
 from nbxtune.core.forms import Caller
 from nbxtune.core.keys import digest
 from nbxtune.launch import wrappers
+from nbxtune.launch.references import held_by, is_users, named_by
 
-_LIBRARIES = {"torch", "triton", "numpy", "nbxtune", *sys.stdlib_module_names}
+_BOOKKEEPING = {"_abc_impl", "_field_defaults", "_fields", "_is_protocol", "_backward_cls"}
 _NO_MEANING = {"decorator_list", "type_comment", "kind", "returns", "ctx"}
 _DEEPEST_DATA = 6
 _LARGEST_TABLE = 65_536
-_ABSENT = object()
 
 
 def fingerprint(thing: object) -> str:
@@ -71,7 +67,7 @@ class _Reader:
         if isinstance(thing, tl.dtype) or type(thing).__name__ == "dtype":
             return str(thing)
         if isinstance(thing, types.ModuleType):
-            return "module" if _is_users(thing.__name__) else thing.__name__
+            return "module" if is_users(thing.__name__) else thing.__name__
         if wrappers.is_kernel(thing) or isinstance(thing, JITCallable):
             return self._kernel(thing)
         if isinstance(thing, functools.partial):
@@ -104,9 +100,13 @@ class _Reader:
         if hasattr(thing, "tolist") and hasattr(thing, "shape"):
             flat = thing.reshape(-1)
             return [str(thing.dtype), list(thing.shape), flat[:_LARGEST_TABLE].tolist()]
-        if _is_users(type(thing).__module__) or isinstance(thing, types.SimpleNamespace):
-            return [self._code(type(thing)), self.read(getattr(thing, "__dict__", None), depth)]
-        return type(thing).__name__
+        if is_users(type(thing).__module__) or isinstance(thing, types.SimpleNamespace):
+            return [self._code(type(thing)), self.read(_state_of(thing), depth)]
+        return self._foreign(thing, type(thing).__name__)
+
+    def _foreign(self, thing: Any, name: str) -> Any:
+        """A library's own code changes with its version, and is left out."""
+        return self.read(held) if (held := held_by(thing)) else name
 
     def _code(self, thing: Any) -> Any:
         if id(thing) in self._seen:
@@ -118,23 +118,33 @@ class _Reader:
             if inspect.isfunction(thing)
             else getattr(thing, "__module__", "")
         )
-        if not _is_users(home) or not (inspect.isfunction(thing) or inspect.isclass(thing)):
-            return self.read(wrapped) if wrapped else getattr(thing, "__name__", type(thing).__name__)
+        if not is_users(home) or not (inspect.isfunction(thing) or inspect.isclass(thing)):
+            name = getattr(thing, "__name__", type(thing).__name__)
+            return self.read(wrapped) if wrapped else self._foreign(thing, name)
         if inspect.isclass(thing):
             members = {name: getattr(v, "__func__", getattr(v, "fget", v)) for name, v in vars(thing).items()}
-            own = {
-                name: v for name, v in members.items() if inspect.isfunction(v) or not name.startswith("_")
-            }
+            own = {name: member for name, member in members.items() if _is_written(name, member)}
             return self.read([thing.__bases__, own])
         nodes = _nodes_of(thing.__code__)
-        referred = {name: self.read(value) for node in nodes for name, value in _references(node, thing)}
+        referred = {name: self.read(value) for node in nodes for name, value in named_by(node, thing)}
         defaults = self.read([thing.__defaults__, thing.__kwdefaults__])
         return [_own_syntax(thing.__code__), referred, defaults]
 
 
-def _is_users(module_name: str | None) -> bool:
-    name = module_name or "builtins"
-    return name.startswith("nbxtune.kernels") or name.partition(".")[0] not in _LIBRARIES
+def _is_written(name: str, member: Any) -> bool:
+    """Python's own bookkeeping in a class differs between its versions."""
+    return inspect.isfunction(member) or not (name[0] == name[-1] == "_" or name in _BOOKKEEPING)
+
+
+def _state_of(instance: Any) -> dict[str, Any] | None:
+    slots = {
+        name: getattr(instance, name, None)
+        for kind in type(instance).__mro__
+        for name, member in vars(kind).items()
+        if is_users(kind.__module__) and inspect.ismemberdescriptor(member)
+    }
+    state = getattr(instance, "__dict__", None)
+    return {**slots, **(state or {})} if slots else state
 
 
 def _nodes_of(code: types.CodeType) -> list[Any]:
@@ -172,47 +182,3 @@ def _syntax(node: Any) -> Any:
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def _references(node: Any, function: Any) -> Iterator[tuple[str, Any]]:
-    """The globals, closure cells and imports that a function's body names, through the user's modules."""
-    inside = [
-        part for top in (node.body if isinstance(node.body, list) else [node.body]) for part in ast.walk(top)
-    ]
-    code = function.__code__
-    scope = {
-        name: v for name, v in function.__globals__.items() if name not in code.co_varnames + code.co_cellvars
-    }
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            scope[name] = cell.cell_contents
-    for part in inside:
-        scope |= _imported_by(part, function)
-    for part in inside:
-        if isinstance(part, ast.Name | ast.Attribute) and (value := _resolve(part, scope)) is not _ABSENT:
-            yield ast.unparse(part), value
-
-
-def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
-    if isinstance(node, ast.Name):
-        return _ABSENT if node.id.startswith("__") else scope.get(node.id, _ABSENT)
-    if isinstance(node, ast.Attribute):
-        owner = _resolve(node.value, scope)
-        if isinstance(owner, types.ModuleType) and _is_users(owner.__name__):
-            return getattr(owner, node.attr, _ABSENT)
-    return _ABSENT
-
-
-def _imported_by(node: ast.AST, function: Any) -> dict[str, Any]:
-    with contextlib.suppress(ImportError):
-        if isinstance(node, ast.ImportFrom) and (node.level or _is_users(node.module)):
-            dotted = "." * node.level + (node.module or "")
-            module = importlib.import_module(dotted, function.__globals__.get("__package__"))
-            return {alias.asname or alias.name: getattr(module, alias.name, None) for alias in node.names}
-        if isinstance(node, ast.Import):
-            return {
-                alias.asname or alias.name: importlib.import_module(alias.name)
-                for alias in node.names
-                if _is_users(alias.name)
-            }
-    return {}
