@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 from nbxtune.core import tuning
 
-ON_MISS = ("default", "error", "tune")
+OnMiss: TypeAlias = Literal["default", "error", "tune"]
+ON_MISS = get_args(OnMiss)
 
 
-def serve(
-    on_miss: Literal["default", "error", "tune"] = "default",
-) -> contextlib.AbstractContextManager[object]:
+def serve(on_miss: OnMiss = "default") -> contextlib.AbstractContextManager[object]:
     """From now on, Triton kernels launch with the stored winners whose proofs cover them.
 
     Any other launch is a miss. It then goes ahead without tuning, raises `KeyNotCertified`, or is tuned by

@@ -7,7 +7,7 @@ import functools
 import os
 from pathlib import Path
 from types import CodeType
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from nbxtune.core.errors import KeyNotCertified
 from nbxtune.core.keys import Config, digest
@@ -19,14 +19,13 @@ from nbxtune.launch.dispatch import Dispatcher, FirstViable
 from nbxtune.launch.fingerprint import caller_of
 from nbxtune.launch.route import Route
 from nbxtune.serving import lookup
+from nbxtune.serving.api import OnMiss
 from nbxtune.serving.notices import explained, say
 from nbxtune.serving.tally import HITS, MISSES, new_counters
 from nbxtune.store import settings
 from nbxtune.store.entry import Entry
 from nbxtune.store.store import Store
 from nbxtune.workers.stored_winners import Miss, StoredWinners
-
-OnMiss: TypeAlias = Literal["default", "error", "tune"]
 
 _MOST_MISSES_SAID = 1000
 
