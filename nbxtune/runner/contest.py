@@ -284,7 +284,7 @@ class Contest:
                 f"{reference} does not match the call for {self.key}: {reasons[0].detail}. "
                 "It must return what `call` returns, and write what `call` writes."
             )
-        return entries.why_none_won(candidates)
+        return entries.why_none_won(self.kernel.plan, candidates)
 
     def _give_up(self, exclusion: Exclusion) -> None:
         if exclusion.verdict == Verdict.UNTRIED:

@@ -47,7 +47,7 @@ def proves(entry: Entry, plan: KernelPlan, key_plan: KeyPlan) -> bool:
     )
 
 
-def why_none_won(candidates: Sequence[CandidateResult]) -> str:
+def why_none_won(plan: KernelPlan, candidates: Sequence[CandidateResult]) -> str:
     verdicts = Counter(candidate.verdict for candidate in candidates)
     everyone = f"all {count(len(candidates), 'config')} were" if len(candidates) > 1 else "its one config was"
     if verdicts.keys() == {Verdict.REFUSED}:
@@ -62,11 +62,11 @@ def why_none_won(candidates: Sequence[CandidateResult]) -> str:
             screened, key=lambda e: e.deviation if e.deviation and e.deviation < math.inf else math.inf
         )
         hint = closest.hint
-        if not hint and closest.reason == Cause.DEVIATION:
+        if not hint and closest.reason == Cause.DEVIATION and plan.judged_by != "application":
             hint = (
                 "Check that the reference computes the same thing; if this is only rounding, set `tolerance`."
             )
-        if not hint and len(screened) > 1:
+        if not hint and len(screened) > 1 and not plan.captured:
             hint = "If `call` keeps a workspace, one config can spoil it for the rest: try one with --config."
         sentences += [f"The closest: {closest}.", hint]
     return " ".join(filter(None, sentences))

@@ -29,6 +29,14 @@ from nbxtune.workers.witness import Witness
 # Launches beyond one for each poison stop after this long.
 _REPEATING_S = 1.0
 _OTHER_DRAWS = 7
+_DOES_NOTHING = (
+    "returns nothing and changes no input, so there is nothing to check. "
+    "It must return what `call` returns, and write what `call` writes."
+)
+_WRITES_NOTHING = (
+    "changes no argument, so there is nothing to check. "
+    "A launch returns nothing: write into the kernel's output, as in `out.copy_(...)`."
+)
 _NOTHING_TO_AGREE_ON = Exclusion(
     Verdict.SCREEN,
     "nothing to compare",
@@ -155,10 +163,8 @@ class LiveRuns:
         oracle = oracle_of(functools.partial(_timed_reference, code, self._device, times_us), widened=True)
         self.oracle_us = times_us[0]
         if not oracle.has_effect:
-            code.reference.ref.source.fail(
-                f"{code.reference.ref} returns nothing and changes no input, so there is nothing to check. "
-                "It must return what `call` returns, and write what `call` writes."
-            )
+            lack = _WRITES_NOTHING if code.plan.captured else _DOES_NOTHING
+            code.reference.ref.source.fail(f"{code.reference.ref} {lack}")
         return oracle
 
     def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
@@ -216,10 +222,12 @@ class LiveRuns:
                 "Likely cause: Triton runs an fp32 `tl.dot` in TF32. "
                 'Pass it input_precision="ieee", or set `tolerance: 1e-2`.'
             )
+        cause = judgement.exclusion and judgement.exclusion.reason
+        if cause == Cause.INPUT_CHANGED and self._code.reference:
+            return "If the kernel is meant to write there, have the reference do so too, or use a `check`."
         is_fixed = isinstance(steering.grid, tuple | list) and not self._code.takes_config
-        leaves_holes = judgement.exclusion and judgement.exclusion.reason == Cause.UNWRITTEN
         # A lone program may well be meant to do it all.
-        if is_fixed and (leaves_holes or math.prod(steering.grid) > 1):
+        if is_fixed and (cause == Cause.UNWRITTEN or math.prod(steering.grid) > 1):
             return (
                 "Likely cause: the launch grid is a fixed tuple, which ignores the config. "
                 "Make it a `lambda meta:`, or give `call` a `config` parameter."

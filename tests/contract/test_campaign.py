@@ -38,6 +38,20 @@ def in_order(y, other):
 def config_first(config, a, b):
     return sound.axpy_by_config(a, b, config)
 
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: 2 * x)
+    backward = staticmethod(lambda context, dy: sound.axpy(dy, torch.zeros_like(dy)))
+
+def learning(n):
+    return {"x": torch.randn(n, requires_grad=True), "dy": torch.randn(n)}
+
+def backward(x, dy):
+    Doubling.apply(x).backward(dy)
+    return x.grad
+
+def gradient(x, dy):
+    return 2 * dy
+
 def inexact(x, y):
     return sound.axpy_into(x, y, torch.empty_like(x), 2.04)
 
@@ -115,6 +129,8 @@ KERNELS = {
     "made": one_config(inputs="host.py:make"),
     "passing": one_config(call="host.py:by_name", reference="host.py:in_order"),
     "config_first": one_config(call="host.py:config_first"),
+    "backward": one_config(call="host.py:backward", reference="host.py:gradient", inputs="host.py:learning"),
+    "unmirrored": one_config(call="host.py:accumulate"),
     "tolerance": one_config(
         call="host.py:inexact", dtype=["fp16", "fp32"], tolerance={"fp16": 0.1, "fp32": 1e-3}
     ),
@@ -182,6 +198,15 @@ def test_inputs_go_by_name_only_where_the_function_has_every_name(swept):
 
 def test_inputs_in_order_go_around_the_config(swept):
     assert swept.verdicts("config_first") == {128: "won"}
+
+
+def test_a_gradient_does_not_pile_up_over_the_launches(swept):
+    assert swept.verdicts("backward") == {128: "won"}
+
+
+def test_a_write_that_the_reference_lacks_is_put_to_the_reference(swept):
+    (failed,) = (line for line in swept.lines("FAILED") if "c/unmirrored" in line)
+    assert "have the reference do so too" in failed
 
 
 def test_each_dtype_has_its_own_tolerance(project, swept):

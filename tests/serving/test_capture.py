@@ -48,6 +48,13 @@ def test_a_program_is_captured_swept_and_served(project):
     refused = project.run("run", "--strict", *PROGRAM, raises=True)
     assert refused.code == 1 and "KeyNotCertified" in refused.err and "only `agreed`" in refused.err
 
+    as_captured = (project.folder / "app.yaml").read_text()
+    project.edit(
+        "app.yaml", "library:gather_kernel\n", "library:gather_kernel\n    reference: library:scaled\n"
+    )
+    assert "write into the kernel's output" in project.run("sweep", "app.yaml", expect=2).err
+    project.write("app.yaml", as_captured)
+
     for kernel, reference in (
         ("program.py:add_in_place", "program.py:add_in_place_reference"),
         ("library:row_sums", "library:row_sums_reference"),
