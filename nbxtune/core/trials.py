@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from nbxtune.core.forms import Witnessed
+from nbxtune.core.coverage import Witnessed
 from nbxtune.core.keys import Config
 from nbxtune.core.plan import KernelPlan, Problem
 from nbxtune.core.verdicts import Exclusion

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import triton.language as tl
@@ -81,6 +81,13 @@ def record_grid(kernel: Any, args: Any, kwargs: dict[str, Any]) -> RecordedGrid:
     )
 
 
+def fixed_grid(grid: Any, meta: Mapping[str, Any], tuned: Collection[str]) -> tuple[int, ...] | None:
+    """None if it is a function that reads one of the tuned parameters."""
+    noting = _Noting(meta)
+    sizes = grid(noting) if callable(grid) else grid
+    return tuple(map(int, sizes)) if noting.read.isdisjoint(tuned) else None
+
+
 def grid_question(reads: tuple[str, ...], meta: Mapping[str, Any]) -> str:
     # The interpreter hands over integers that are not constexprs as its own tensors.
     values: Any = (getattr(meta.get(name), "value", meta.get(name)) for name in reads)
@@ -95,3 +102,7 @@ class _Noting(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from nbxtune.core.coverage import Coverage
 from nbxtune.core.events import CandidateResult, KeyFinished, KeyResult
-from nbxtune.core.forms import Coverage
 from nbxtune.core.keys import describe
 from nbxtune.core.plan import KernelPlan, KeyPlan, Problem
 from nbxtune.core.trials import Checked, Rival, Subject

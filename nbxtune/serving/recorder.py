@@ -12,13 +12,22 @@ from typing import Any
 
 import torch
 
+from nbxtune.core.forms import axes_of
 from nbxtune.core.keys import digest
 from nbxtune.core.recording import NotCapturableError, RecordedLaunch
 from nbxtune.core.records import to_data
 from nbxtune.launch import arguments, intercept, wrappers
 from nbxtune.launch.dispatch import FirstViable
 from nbxtune.launch.fingerprint import caller_of
-from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, own_key, spell_dtype
+from nbxtune.launch.forms import (
+    final_arguments,
+    form_of,
+    integers_of,
+    is_tensor,
+    own_key,
+    shapes_of,
+    spell_dtype,
+)
 from nbxtune.proof import trees
 from nbxtune.proof.storages import StorageRecorder
 from nbxtune.serving.locating import locate
@@ -110,7 +119,7 @@ class Recorder:
             *own_key(kernel, named),
             digest([repr(form), specialised]),
             work,
-            integers,
+            integers | axes_of(shapes_of(final)),
             {name: spell_dtype(value.dtype) for name, value in named.items() if is_tensor(value)},
         )
         try:

@@ -28,6 +28,7 @@ class Sighting:
     work: int
     """The elements of its tensors."""
     integers: dict[str, int] = field(default_factory=dict)
+    """Its integer arguments, and its tensors' dimensions."""
     dtypes: dict[str, str] = field(default_factory=dict)
     """Of each tensor."""
     recording: str = ""
@@ -35,7 +36,7 @@ class Sighting:
 
 
 class Divisors(dict[str, int]):
-    """What has divided each integer argument in every launch so far. Serving goes no further than that."""
+    """What has divided each of the integers in every launch so far. Serving goes no further than that."""
 
     def lower(self, seen: Sighting) -> bool:
         """Returns whether this launch was more ragged than all before it."""

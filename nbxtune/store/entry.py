@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbxtune.core.coverage import Coverage
 from nbxtune.core.events import KeyResult, Outcome
 from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.forms import Coverage
 from nbxtune.core.keys import Config, Key, Shape, digest
 from nbxtune.core.plan import Against
 from nbxtune.core.records import from_data, to_data

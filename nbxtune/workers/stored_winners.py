@@ -93,11 +93,12 @@ class StoredWinners:
         final = final_arguments(launch.kernel, launch.args, launch.kwargs, entry.config)
         form = form_of(launch.kernel, launch.caller, final).without({*entry.config, *covers.readers.values()})
         alike = [proven for proven in covers.forms if proven.caller.digest == launch.caller.digest]
-        yield "" if alike else _joined(form.differences(covers.forms[0]))
-        yield _joined(min((form.differences(proven) for proven in alike), key=len))
-        yield _joined(covers.unproven_sizes(shapes_of(final), integers_of(final, form)))
+        yield "" if alike else _joined(form.differences(covers.forms[0], shape))
+        yield _joined(min((form.differences(proven, shape) for proven in alike), key=len))
+        sizes = shapes_of(final), integers_of(final, form)
+        yield _joined(covers.unproven_sizes(*sizes))
         own = own_values(launch.kernel, launch.args, launch.kwargs, entry.config)
-        yield covers.unproven_replacement(own, entry.config)
+        yield next(covers.unproven_replacement(own, entry.config, *sizes), "")
         yield "" if _survives_pruning(launch, entry) else "the kernel's own pruning drops the stored config"
         is_refused = self._certified_only and entry.status == "agreed"
         yield (

@@ -7,11 +7,13 @@ from types import CodeType
 from typing import Any
 
 from nbxtune.core import forms
+from nbxtune.core.coverage import Witnessed
 from nbxtune.core.expressions import ExpressionError
-from nbxtune.core.forms import LaunchForm, Witnessed
+from nbxtune.core.forms import LaunchForm
 from nbxtune.core.plan import Problem
 from nbxtune.core.trials import Trial
 from nbxtune.launch import wrappers
+from nbxtune.launch.arguments import fixed_grid
 from nbxtune.launch.forms import final_arguments, form_of, integers_of, is_tensor, own_values, shapes_of
 from nbxtune.workers.kernel_code import KernelCode
 
@@ -31,8 +33,9 @@ class Witness:
             named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
             form = form_of(kernel, caller, final).without(self._values)
             own = own_values(kernel, args, kwargs, self._values)
-            readers = self._readers(named)
-            self.seen.append(Witnessed(form, readers, shapes_of(final), integers_of(final, form), own))
+            grid = fixed_grid(kwargs["grid"], final, self._values) if own else None
+            sizes = shapes_of(final), integers_of(final, form)
+            self.seen.append(Witnessed(form, self._readers(named), *sizes, self._shape, own, grid))
 
     def _readers(self, named: Mapping[str, Any]) -> dict[str, str]:
         plan = self._code.plan

@@ -3,7 +3,8 @@
 import math
 import random
 
-from nbxtune.core.forms import Caller, Coverage, LaunchForm, Witnessed
+from nbxtune.core.coverage import Coverage, Witnessed
+from nbxtune.core.forms import Caller, LaunchForm
 from nbxtune.serving import sightings
 
 FORM = LaunchForm("kernel", Caller("call", ""), {})
@@ -22,7 +23,8 @@ def test_an_integer_that_was_always_one_is_not_served_at_three():
 
 def test_a_size_outside_the_key_is_served_ragged_only_if_it_was_proven_ragged():
     covers = coverage({"N": 64, "M": 256}, {"M": 256, "K": 72, "start": 0}, {"M": 512, "K": 64, "start": 0})
-    assert covers.unproven_sizes({}, {"M": 96, "K": 7, "start": 5}) == []
+    assert covers.unproven_sizes({}, {"M": 96, "K": 6, "start": 5}) == []
+    assert covers.unproven_sizes({}, {"K": 7}) == ["K is 7, and was proven only at multiples of 2"]
     assert covers.unproven_sizes({}, {"M": 200}) == ["M is 200, and was proven only at multiples of 32"]
 
 

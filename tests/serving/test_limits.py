@@ -1,13 +1,14 @@
 """What a proof says nothing about is not served: the host's own values, and sizes that `where` rules out."""
 
 import json
+import sys
 
 import pytest
 
 pytestmark = pytest.mark.triton
 
 HOST_CODE = """
-import library, torch, triton
+import library, torch, triton, triton.language as tl
 
 def scale(x, block=16):
     out, programs = torch.zeros_like(x), triton.cdiv(x.numel(), block)
@@ -21,6 +22,30 @@ def scale(x, block=16):
 
 def scale_flat(x):
     return scale(x.flatten()).view_as(x)
+
+def tiles(size, name):
+    return lambda meta: library.launched.append(meta[name]) or (triton.cdiv(size, meta[name]),)
+
+@triton.jit
+def double_kernel(x, out, LENGTH: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, mask=at < LENGTH), mask=at < LENGTH)
+
+def double(x, left_out=0):
+    out = 2 * x if left_out else torch.empty_like(x)
+    double_kernel[tiles(len(x), "BLOCK")](x, out, len(x) - left_out, 16)
+    return out
+
+@triton.autotune([triton.Config({"ROWS": rows}) for rows in (1, 4)], key=[])
+@triton.jit
+def rows_kernel(x, out, ROWS: tl.constexpr):
+    at = tl.program_id(0) * ROWS * 2 + tl.arange(0, ROWS * 2)
+    tl.store(out + at, 2 * tl.load(x + at))
+
+def by_rows(x):
+    out = torch.empty_like(x)
+    rows_kernel[tiles(len(x), "ROWS")](x, out)
+    return out
 """
 LAUNCHES = """
 import host, json, library, nbxtune, torch
@@ -28,7 +53,7 @@ import host, json, library, nbxtune, torch
 def block(shape, *options):
     x = torch.randn(shape, device=library.DEVICE)
     assert torch.equal(host.{function}(x, *options), 2 * x)
-    return library.launched[-1]
+    return library.launched[-1] if library.launched else None
 
 nbxtune.serve()
 print(json.dumps([block(*launch) for launch in {launches}]))
@@ -90,3 +115,36 @@ def test_a_where_that_is_added_later_limits_the_entries_that_are_there(project):
     assert "`rows <= 8` rules out its timed size" in stale
     blocks, _ = serve(project, [(6, 32)], [(7, 32)], [(16, 32)])
     assert blocks == [32, 16, 16]
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_grid_that_ignores_the_config_is_served_only_while_one_tile_holds_it_all(project, is_captured):
+    grid = "(programs,)" if is_captured else "lambda meta: (programs,)"
+    project.edit("host.py", "scale_kernel[grid]", f"scale_kernel[{grid}]")
+    if is_captured:
+        project.write("app.py", "import host, library, torch; host.scale(torch.ones(5).to(library.DEVICE))")
+        project.run("capture", "--out", "c.yaml", "--", sys.executable, "app.py")
+        project.edit("c.yaml", "# grid: {num_warps", "default: {BLOCK: 8}\n    grid: {BLOCK: 8}\n    # ")
+    else:
+        sizes = {"inputs": {"x": ["n"]}, "shapes": {"n": 5, "NEGATE": False}, "key": ["NEGATE"]}
+        campaign(project, grid={"BLOCK": 8}, default={"BLOCK": 8}, **sizes)
+    project.run("sweep", "c.yaml")
+    _, (miss,) = serve(project, [(7,)], [(9,)])
+    assert [entry["config"] for entry in project.entries()] == [{"BLOCK": 8}]
+    assert "count is 9" in miss and "proven only up to 8" in miss
+
+
+def test_a_constexpr_that_is_the_bucketed_size_is_served_throughout_the_bucket(project):
+    fields = {"inputs": {"x": ["n"]}, "shapes": {"n": 48}, "buckets": {"n": "pow2"}}
+    project.run("sweep", campaign(project, "double", kernel="host.py:double_kernel", **fields))
+    blocks, (miss,) = serve(project, [(35,)], [(50,)], [(50,), 1], function="double")
+    assert blocks == [32, 32, 16] and "LENGTH is 49, and was proven as the key's n" in miss
+
+
+def test_a_small_tile_and_a_size_that_the_kernel_is_not_told_are_held_to_their_multiples(project):
+    project.write("app.py", "import host, library, torch; host.by_rows(torch.ones(8, 2).to(library.DEVICE))")
+    project.run("capture", "--out", "c.yaml", "--", sys.executable, "app.py")
+    project.edit("c.yaml", "    captured:", "    where: ROWS == 4\n    captured:")
+    project.run("sweep", "c.yaml")
+    blocks, (miss,) = serve(project, [(12, 2)], [(9, 2)], function="by_rows")
+    assert blocks == [4, 1] and "x.shape[0] is 9, and was proven only at multiples of 4" in miss
