@@ -33,6 +33,12 @@ def fingerprint(thing: object) -> str:
     return digest(_Reader().read(thing))
 
 
+@functools.cache
+def mentions(kernel: Any, name: str) -> bool:
+    """Whether the name stands in a kernel, or in anything that it refers to."""
+    return repr(name) in str(_Reader().read(kernel))
+
+
 def own_grid_fingerprint(kernel: Any) -> str:
     if (tuner := wrappers.autotuner(kernel)) is None:
         return ""

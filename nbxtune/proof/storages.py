@@ -36,8 +36,6 @@ class StorageRecorder:
         raw = as_bytes(storage)
         flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
         head = (str(dtype).removeprefix("torch."), len(flat))
-        if dtype == torch.int64 and len(flat) and _ADDRESSES[0] <= flat.min() and flat.max() < _ADDRESSES[1]:
-            raise NotCapturableError(f"{name} seems to hold addresses, which mean nothing in another process")
         if len(flat) <= _FEW_ELEMENTS:
             return RecordedStorage(*head, pattern=_bytes(flat).hex())
         if not DTYPES.get(dtype_name(dtype) or "", DTYPES["uint8"]).is_float:
@@ -64,6 +62,15 @@ class StorageRecorder:
             self._kept_bytes += len(packed)
             file.write_bytes(packed)
         return file.name
+
+
+def looks_like_addresses(tensor: torch.Tensor) -> bool:
+    """So can timestamps, and memory that was never filled."""
+    if tensor.dtype not in (torch.int64, torch.uint64):
+        return False
+    values = tensor.view(torch.int64)
+    values = values[values != 0]
+    return bool(len(values) and _ADDRESSES[0] <= values.min() and values.max() < _ADDRESSES[1])
 
 
 def fill(recorded: RecordedStorage, folder: Path, device: torch.device) -> torch.Tensor:

@@ -18,7 +18,7 @@ from nbxtune.core.recording import NotCapturableError, RecordedLaunch
 from nbxtune.core.records import to_data
 from nbxtune.launch import arguments, intercept, wrappers
 from nbxtune.launch.dispatch import FirstViable
-from nbxtune.launch.fingerprint import caller_of
+from nbxtune.launch.fingerprint import caller_of, mentions
 from nbxtune.launch.forms import (
     final_arguments,
     form_of,
@@ -29,7 +29,7 @@ from nbxtune.launch.forms import (
     spell_dtype,
 )
 from nbxtune.proof import trees
-from nbxtune.proof.storages import StorageRecorder
+from nbxtune.proof.storages import StorageRecorder, looks_like_addresses
 from nbxtune.serving.locating import locate
 from nbxtune.serving.sightings import Divisors, Sighting
 from nbxtune.serving.tally import new_counters
@@ -142,6 +142,9 @@ class Recorder:
         }
         if len({tensor.device for tensor in views.first.values()}) > 1:
             raise NotCapturableError("its tensors are on several devices")
+        for name, tensor in views.first.items() if mentions(kernel, "pointer_type") else ():
+            if looks_like_addresses(tensor):
+                raise NotCapturableError(f"{name} seems to hold addresses, which mean nothing elsewhere")
         storages = {
             name: self._storages.record(name, tensor.untyped_storage(), views.dtypes[name])
             for name, tensor in views.first.items()

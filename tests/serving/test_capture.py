@@ -101,6 +101,11 @@ def test_what_cannot_be_captured_is_named_and_the_program_runs_on(project):
         def pointers_kernel(addresses):
             tl.store(tl.load(addresses).to(tl.pointer_type(tl.float32)), 5.0)
 
+        @triton.jit
+        def clock_kernel(milliseconds):
+            tl.store(milliseconds, tl.load(milliseconds) + 1)
+
+        clock_kernel[(1,)](torch.tensor([1_800_000_000_000], device=library.DEVICE))
         x = torch.zeros(2**16, device=library.DEVICE)
         make()[(1,)](x)
         applying_kernel[(1,)](x, twice)
@@ -118,6 +123,7 @@ def test_what_cannot_be_captured_is_named_and_the_program_runs_on(project):
         "seems to hold addresses",
     ):
         assert reason in ran.err and reason in written
+    assert list(yaml.safe_load(written)["kernels"]) == ["clock_kernel", "scale_kernel"]
     assert yaml.safe_load(written)["kernels"]["scale_kernel"]["kernel"] == "../library.py:scale_kernel"
     assert sorted(file.name for file in (project.folder / "sub dir").iterdir()) == ["é.launches", "é.yaml"]
 
