@@ -107,7 +107,7 @@ def _winner(result: KeyResult) -> str:
         facts.append("from a partial search")
     if result.outcome != Outcome.TUNED:
         facts.append("not stored")
-    return f"{result.key}: {describe(result.config or {})} ({', '.join(facts)})"
+    return f"{result.key}: {describe(result.config or {}) or 'as it is launched'} ({', '.join(facts)})"
 
 
 def against_library(results: Sequence[KeyResult]) -> Iterator[str]:

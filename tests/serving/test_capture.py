@@ -38,7 +38,7 @@ def test_a_program_is_captured_swept_and_served(project):
     assert (verdicts[3], verdicts[32], 4096 in verdicts) == ("refused", "screen", False)
     entries = {entry["kernel"]: entry for entry in project.entries()}
     assert {(e["status"], e["proof"]["against"]) for e in entries.values()} == {("agreed", "application")}
-    assert entries["app/gather_kernel"]["config"] == {}
+    assert entries["app/gather_kernel"]["config"] == {} and ": as it is launched (" in swept.out
 
     served = project.run("run", *PROGRAM)
     assert "7 hits, 0 misses" in served.lines("SUMMARY")[0] and not served.lines("MISS")
