@@ -21,7 +21,7 @@ from triton.runtime.jit import JITCallable
 from nbxtune.core.forms import Caller
 from nbxtune.core.keys import digest
 from nbxtune.launch import wrappers
-from nbxtune.launch.references import held_by, is_users, named_by
+from nbxtune.launch.references import autocast_of, held_by, is_users, named_by
 
 _BOOKKEEPING = {"_abc_impl", "_field_defaults", "_fields", "_is_protocol", "_backward_cls"}
 _NO_MEANING = {"decorator_list", "type_comment", "kind", "returns", "ctx"}
@@ -104,8 +104,10 @@ class _Reader:
         if isinstance(thing, set | frozenset):
             return sorted(str(self.read(item, depth)) for item in thing)
         if hasattr(thing, "tolist") and hasattr(thing, "shape"):
-            flat = thing.reshape(-1)
-            return [str(thing.dtype), list(thing.shape), flat[:_LARGEST_TABLE].tolist()]
+            # A module's weights are data, and are often drawn anew in each process.
+            is_weight = any(kind.__name__ == "Parameter" for kind in type(thing).__mro__)
+            flat = thing.reshape(-1)[: 0 if is_weight else _LARGEST_TABLE]
+            return [str(thing.dtype), list(thing.shape), flat.tolist()]
         if is_users(type(thing).__module__) or isinstance(thing, types.SimpleNamespace):
             return [self._code(type(thing)), self.read(_state_of(thing), depth)]
         return self._foreign(thing, type(thing).__name__)
@@ -126,6 +128,8 @@ class _Reader:
         )
         if not is_users(home) or not (inspect.isfunction(thing) or inspect.isclass(thing)):
             name = getattr(thing, "__name__", type(thing).__name__)
+            if casts := autocast_of(thing):
+                return [casts, self.read(wrapped)]
             return self.read(wrapped) if wrapped else self._foreign(thing, name)
         if inspect.isclass(thing):
             members = {name: getattr(v, "__func__", getattr(v, "fget", v)) for name, v in vars(thing).items()}

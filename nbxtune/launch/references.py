@@ -49,6 +49,12 @@ def held_by(thing: Any) -> list[Any]:
     return _users_among(_cells(thing).values()) if inspect.isfunction(thing) else []
 
 
+def autocast_of(wrapper: Any) -> list[str]:
+    """What a function that `@torch.autocast` made casts to. Empty for anything else."""
+    held = _cells(wrapper).values() if inspect.isfunction(wrapper) else ()
+    return [str(each.fast_dtype) for each in held if type(each).__name__ == "autocast" and each._enabled]
+
+
 def _users_among(things: Iterable[Any], depth: int = 0) -> list[Any]:
     found = []
     for function in filter(inspect.isfunction, things):

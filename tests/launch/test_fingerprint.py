@@ -101,6 +101,17 @@ class Slotted:
 
 slotted = Slotted(5)
 
+class Scaled(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(width))
+
+layer = Scaled(8)
+
+@torch.autocast("cpu", torch.bfloat16)
+def by_autocast(x): return x @ x
+
+def by_module(x): return layer(x)
 def by_object(x): return twice(x)
 def by_namespace(x): return torch.ops.SPACE.twice(x)
 def by_triton_op(x): return thrice(x)
@@ -128,6 +139,8 @@ def by_submodule(x):
         ("by_triton_op", "x * 3", "x * 7"),
         ("by_overload", "x * 3", "x * 7"),
         ("by_private_constant", "= 4", "= 7"),
+        ("by_autocast", "bfloat16", "float16"),
+        ("by_module", "Scaled(8)", "Scaled(9)"),
         ("by_slot", "(5)", "(7)"),
         ("by_dotted_import", "= 6", "= 7"),
         ("by_submodule", "= 6", "= 7"),
