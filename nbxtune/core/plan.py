@@ -121,6 +121,8 @@ class KernelPlan:
     """Where each name in `grid`, `configs` and `default` is first written."""
     config_conditions: tuple[Condition, ...] = ()
     shape_conditions: tuple[Condition, ...] = ()
+    open_conditions: tuple[Condition, ...] = ()
+    """Those on configs that name a size outside the key, which a launch may give any value."""
     default: Config | None = None
     key_readers: dict[str, str] = field(default_factory=dict)
     """The expression that reads a key's name from a launch's arguments, where `key` is a mapping."""

@@ -17,6 +17,7 @@ from nbxtune.proof.poison import MARGIN_BYTES, as_bytes, laid_over, span
 
 _UNFILLED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLED = {"zeros", "ones", "full", "rand", "randn", "randint"}
+_META = torch.device("meta")
 
 
 @dataclass
@@ -48,12 +49,14 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, allocates = _describe(func)
-        if not allocates:
+        if not allocates or kwargs.get("device") == _META:
             return func(*args, **kwargs)
         if (foreseen := _foreseen_bytes(name, args, kwargs)) is not None:
             self._meter(foreseen)
         result = func(*args, **kwargs)
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided or not result.numel():
+            return result
+        if result.is_meta:
             return result
         size = result.untyped_storage().nbytes()
         if foreseen is None:

@@ -32,6 +32,22 @@ def is_widened(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize >= 2
 
 
+class Gradients:
+    """A backward pass leaves its results on its inputs, and adds them to any that it finds there."""
+
+    def __init__(self, inputs: dict[str, Any]) -> None:
+        tensors = trees.tensors(inputs).items()
+        self._first = {name: (t, t.grad) for name, t in tensors if t.requires_grad and t.is_leaf}
+
+    def reset(self) -> None:
+        for tensor, first in self._first.values():
+            tensor.grad = first
+
+    def new(self) -> dict[str, torch.Tensor]:
+        unset = ((name, tensor) for name, (tensor, first) in self._first.items() if first is None)
+        return {f"{name}.grad": tensor.grad for name, tensor in unset if tensor.grad is not None}
+
+
 class Arena:
     def __init__(self, inputs: dict[str, Any], device: torch.device, poison: Poison) -> None:
         self._slots: dict[int, _Slot] = {}
@@ -49,6 +65,7 @@ class Arena:
         self.words = self._live.view(torch.int64), self._untouched.view(torch.int64)
         self.inputs: dict[str, Any] = self._moved(inputs, self._live)
         self.originals: dict[str, Any] = self._moved(inputs, self._untouched)
+        self.gradients = Gradients(self.inputs)
         self._poison: Poison | None = None
         self.poison(poison)
 

@@ -68,8 +68,9 @@ class Bench:
         """`call` runs under the given watch, and `wait` waits for the device."""
         self.arena.poison(poison)
         allocations = Allocations(None, poison.in_allocations, guard=True)
+        self.arena.gradients.reset()
         result = call(allocations)
-        outputs = dict(trees.leaves(result, "result")) | self._written
+        outputs = dict(trees.leaves(result, "result")) | self._written | self.arena.gradients.new()
         differs = self._differences_from_a_repeat(outputs, allocations)
         wait()
         if self._precedent and differs is not None and not differs:

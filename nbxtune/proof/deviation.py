@@ -160,8 +160,12 @@ def typical_of(answers: Sequence[torch.Tensor]) -> float:
 
 def _fit_to_range(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Overflows as a kernel's store would, and returns where the result is not finite."""
+    largest = torch.finfo(dtype).max
+    if expected.dtype == torch.float64:
+        # A mask of `finfo(x.dtype).min` was taken from the widened input.
+        is_mask = expected.abs() == torch.finfo(torch.float64).max
+        expected.copy_(torch.where(is_mask, expected.sign() * largest, expected))
     if dtype.itemsize == 1:
-        largest = torch.finfo(dtype).max
         expected.copy_(torch.where(expected.isfinite(), expected.clamp(-largest, largest), expected))
     else:
         rounded = expected.to(dtype)

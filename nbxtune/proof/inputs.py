@@ -29,6 +29,12 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def random_state() -> object:
+    """Changes with every draw from torch's generators or Python's."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return random.getstate(), [state.numpy().tobytes() for state in states]
+
+
 def make_declared(declared: Mapping[str, TensorInput | Value], device: torch.device) -> dict[str, Any]:
     return {
         name: _make(spec, device) if isinstance(spec, TensorInput) else spec

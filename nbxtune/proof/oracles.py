@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 from nbxtune.core.verdicts import Cause, Exclusion, Verdict
 from nbxtune.proof import trees
-from nbxtune.proof.arena import Arena, is_widened
+from nbxtune.proof.arena import Arena, Gradients, is_widened
 from nbxtune.proof.deviation import Expectation, default_tolerance, typical_of
 
 # An fp32 output this near the oracle, yet outside its tolerance, looks like a dot product in TF32.
 _TF32_DEVIATIONS = (1e-4, 3e-2)
 _FEW_ELEMENTS = 8
+_INTEGER_HINT = "No `tolerance` applies to integers. If this is only rounding, judge it with a `check`."
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,18 @@ class ReferenceOracle:
         self._reference, self._widened, self._other_inputs = reference, widened, other_inputs
         self._typical: dict[str, float] | None = None
         self._tolerance_of = tolerance_of
-        self._live = trees.tensors(arena.inputs)
+        self._live, self._gradients = trees.tensors(arena.inputs), arena.gradients
         wide = arena.copied(widened=widened)
         # Taken first, so that the reference cannot hide a tensor by changing a container.
         given, originals = trees.tensors(wide), trees.tensors(arena.originals)
+        gradients = Gradients(wide)
         self._answers = _values(reference(wide))
         self.written = [name for name, after in given.items() if not trees.same_bits(after, originals[name])]
         self.free = [name for name in blank if name not in self.written]
         self._answers |= {name: given[name] for name in self.written}
+        # Either side may get its gradients without autograd, and return them.
+        self._optional = set(gradients.new() if self._answers else ())
+        self._answers |= gradients.new()
         self._before = {name: originals[name] for name in self.written}
         self._shapes = {name: _shape(answer) for name, answer in self._answers.items()}
         self._expectations: dict[tuple[str, torch.dtype], Expectation] = {}
@@ -75,9 +81,11 @@ class ReferenceOracle:
 
     def judge(self, result: Any, poisons: set[int]) -> Judgement:
         outputs = _values(result) | {name: self._live[name] for name in self.written}
+        outputs |= {name: found for name, found in self._gradients.new().items() if name in self._answers}
         shapes = {name: _shape(output) for name, output in outputs.items()}
-        if shapes != self._shapes:
-            detail = f"the call gives {_listed(shapes)}, and the reference {_listed(self._shapes)}"
+        wanted = {name: s for name, s in self._shapes.items() if name in shapes or name not in self._optional}
+        if shapes != wanted:
+            detail = f"the call gives {_listed(shapes)}, and the reference {_listed(wanted)}"
             return Judgement(math.inf, 0.0, Exclusion(Verdict.SCREEN, Cause.MISSHAPEN, detail))
         compared = []
         for name, output in outputs.items():
@@ -165,6 +173,8 @@ def _values(result: Any) -> dict[str, Any]:
         if isinstance(leaf, numbers.Real):
             # A Python float has mostly been read from an fp32 tensor.
             values[name] = torch.tensor(leaf)
+        elif isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biuf":
+            values[name] = torch.tensor(leaf.copy())
         elif isinstance(leaf, torch.Tensor) and leaf.is_complex():
             values[name] = torch.view_as_real(leaf.resolve_conj())
         elif leaf is not None:
@@ -197,6 +207,6 @@ def _rejection(
     share = f"{wrong:,} of {output.numel():,} elements"
     detail = f"{name} has deviation {deviation:.3g} ({limit}) in {share}: {example}"
     tf32 = output.dtype == torch.float32 and _TF32_DEVIATIONS[0] < deviation < _TF32_DEVIATIONS[1]
-    return Judgement(
-        deviation, expectation.tolerance, Exclusion(Verdict.SCREEN, cause, detail, deviation), tf32
-    )
+    hint = "" if output.dtype.is_floating_point or cause != Cause.DEVIATION else _INTEGER_HINT
+    exclusion = Exclusion(Verdict.SCREEN, cause, detail, deviation, hint=hint)
+    return Judgement(deviation, expectation.tolerance, exclusion, tf32)

@@ -6,28 +6,60 @@ import copy
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 # In fp64 this is 256 MiB, which bounds what a comparison needs beside the tensors themselves.
 PIECE_ELEMENTS = 2**25
+_OPAQUE = {"triton", "numpy", "nbxtune", *sys.stdlib_module_names}
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that is not a container, under a name such as `result[1]`."""
+    return _leaves(tree, path, set())
+
+
+def _leaves(tree: Any, path: str, entered: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict):
         for name, item in tree.items():
-            yield from leaves(item, f"{path}[{name!r}]" if path else str(name))
+            yield from _leaves(item, f"{path}[{name!r}]" if path else str(name), entered)
     elif isinstance(tree, list | tuple):
         for index, item in enumerate(tree):
-            yield from leaves(item, f"{path}[{index}]")
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        for field in dataclasses.fields(tree):
-            yield from leaves(getattr(tree, field.name), f"{path}.{field.name}")
-    else:
+            yield from _leaves(item, f"{path}[{index}]", entered)
+    elif not (attributes := _attributes(tree)):
         yield path, tree
+    elif id(tree) in entered:
+        # Objects may refer to each other.
+        yield from [(path, tree)] * isinstance(tree, torch.Tensor)
+    else:
+        entered.add(id(tree))
+        inside = [
+            leaf for name, item in attributes.items() for leaf in _leaves(item, f"{path}.{name}", entered)
+        ]
+        entered.remove(id(tree))
+        held = [leaf for leaf in inside if isinstance(leaf[1], torch.Tensor)]
+        if isinstance(tree, torch.Tensor):
+            yield from [(path, tree), *held]
+        else:
+            yield from inside if held or dataclasses.is_dataclass(tree) else [(path, tree)]
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    """Of a tensor, a dataclass, a module of torch's, or an object of the user's own."""
+    if isinstance(thing, torch.Tensor):
+        return (
+            {**vars(thing), "grad": thing.grad} if thing.is_leaf and thing.grad is not None else vars(thing)
+        )
+    if isinstance(thing, type):
+        return {}
+    if dataclasses.is_dataclass(thing):
+        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    is_opaque = type(thing).__module__.partition(".")[0] in _OPAQUE and not isinstance(thing, SimpleNamespace)
+    return {} if is_opaque else getattr(thing, "__dict__", {})
 
 
 def tensors(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
@@ -35,19 +67,32 @@ def tensors(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    if isinstance(tree, torch.Tensor):
-        return change(tree)
+    """A copy, in which everything keeps its class and its attributes, and what was one object still is."""
+    return _mapped(change, tree, {})
+
+
+def _mapped(change: Callable[[torch.Tensor], torch.Tensor], tree: Any, copies: dict[int, Any]) -> Any:
+    if id(tree) in copies:
+        return copies[id(tree)]
     if isinstance(tree, dict):
-        return {name: map_tensors(change, item) for name, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(change, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        changed = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(changed, field.name, map_tensors(change, getattr(tree, field.name)))
+        changed: Any = copy.copy(tree)
+        dict.update(changed, {name: _mapped(change, item, copies) for name, item in tree.items()})
         return changed
-    return tree
+    if isinstance(tree, list | tuple):
+        items = [_mapped(change, item, copies) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, torch.Tensor):
+        changed = change(tree)
+        if isinstance(tree, torch.nn.Parameter):
+            changed = torch.Tensor._make_subclass(type(tree), changed, changed.requires_grad)
+    elif tensors(tree):
+        changed = copy.copy(tree)
+    else:
+        return tree
+    copies[id(tree)] = changed
+    for name, item in _attributes(tree).items():
+        object.__setattr__(changed, name, _mapped(change, item, copies))
+    return changed
 
 
 def pieces(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:

@@ -43,7 +43,7 @@ class KeyWork:
         self.station: Station | None = None
         self.case = Case()
         # The plan travels with every request, and no worker needs its grid.
-        self.plan = replace(plan, configs=None, config_conditions=(), shape_conditions=())
+        self.plan = replace(plan, configs=None, config_conditions=(), shape_conditions=(), open_conditions=())
         self.subject = self._subject(key_plan.timed, "race")
         self.oracle_us: float | None = None
         self.swap = SwapWatch()
@@ -238,6 +238,8 @@ class KeyWork:
                 skipped.append(subject.problem.shape)
             else:
                 where = f"in the proof at {describe(subject.problem.shape)}"
+                if exclusion.verdict == Verdict.FAULT and not is_timed and not self.plan.captured:
+                    where += " (if the code is not meant for that size, rule it out with `where`)"
                 self.exclude(
                     entrant, replace(exclusion, detail=", ".join(filter(None, (exclusion.detail, where))))
                 )

@@ -12,7 +12,6 @@ from nbxtune.core.keys import Config, digest
 from nbxtune.core.plan import KernelPlan, Problem
 from nbxtune.core.trials import DeviceInfo, KernelFacts, Rival, Trial
 from nbxtune.launch.fingerprint import fingerprint
-from nbxtune.proof import trees
 from nbxtune.proof.inputs import make_declared, torch_dtype
 from nbxtune.workers.kernel_code import HostFunction, KernelCode
 
@@ -55,17 +54,6 @@ class HostCode(KernelCode):
         return {} if isinstance(trial, Rival) or self.takes_config else trial
 
     def host_call(self, trial: Trial, inputs: dict[str, Any]) -> Callable[[], Any]:
-        call = self._bare_call(trial, inputs)
-        learning = [tensor for tensor in trees.tensors(inputs).values() if tensor.requires_grad]
-
-        def without_old_gradients() -> Any:
-            for tensor in learning:
-                tensor.grad = None
-            return call()
-
-        return without_old_gradients if learning else call
-
-    def _bare_call(self, trial: Trial, inputs: dict[str, Any]) -> Callable[[], Any]:
         if trial is Rival.BASELINE and (baseline := self.baseline):
             return lambda: baseline(inputs)
         if self.takes_config and not isinstance(trial, Rival):

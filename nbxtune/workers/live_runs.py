@@ -18,7 +18,7 @@ from nbxtune.launch.tracing import Tracing
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.arena import Arena
 from nbxtune.proof.bench import Bench, blank_inputs
-from nbxtune.proof.inputs import seed_everything
+from nbxtune.proof.inputs import random_state, seed_everything
 from nbxtune.proof.oracles import CheckOracle, Judgement, Oracle, ReferenceOracle
 from nbxtune.proof.poison import HUGE, NOT_A_NUMBER, ROUNDS, Poison
 from nbxtune.rules.slowness import Budget
@@ -64,6 +64,8 @@ class LiveRuns:
         del inputs
         self.oracle_us: float | None = None
         self._is_blind = False
+        self._draws_from: int | None = None
+        """The reference's seed, if it drew random numbers, which the call must then draw too."""
         self._bench = Bench(arena, self._oracle(arena, blank), poison if blank else None)
 
     def screen(self, trial: Trial, budget: Budget | None) -> Checked:
@@ -136,8 +138,10 @@ class LiveRuns:
         steering, call = self._steering(trial), self._code.host_call(trial, self._bench.arena.inputs)
         # It would also make a cycle, and keep this bench's memory until the collector came by.
         steering.compiling = None
+        gradients = self._bench.arena.gradients
 
         def run() -> None:
+            gradients.reset()
             with steering:
                 call()
 
@@ -160,7 +164,10 @@ class LiveRuns:
             self._is_blind = not agreement.writes_numbers()
             return agreement
         times_us: list[float] = []
+        seed_everything(seed := self.subject.seed + _OTHER_DRAWS + 1)
+        before = random_state()
         oracle = oracle_of(functools.partial(_timed_reference, code, self._device, times_us), widened=True)
+        self._draws_from = None if random_state() == before else seed
         self.oracle_us = times_us[0]
         if not oracle.has_effect:
             lack = _WRITES_NOTHING if code.plan.captured else _DOES_NOTHING
@@ -168,6 +175,8 @@ class LiveRuns:
         return oracle
 
     def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
+        if self._draws_from is not None:
+            seed_everything(self._draws_from)
         began = time.perf_counter()
         waits_end: list[float] = []
         call = functools.partial(self._call, trial, steering, budget=budget)
@@ -232,7 +241,7 @@ class LiveRuns:
                 "Likely cause: the launch grid is a fixed tuple, which ignores the config. "
                 "Make it a `lambda meta:`, or give `call` a `config` parameter."
             )
-        return ""
+        return judgement.exclusion.hint if judgement.exclusion else ""
 
 
 def _left_alone(code: KernelCode, inputs: dict[str, Any]) -> Any:
