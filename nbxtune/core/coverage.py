@@ -54,6 +54,11 @@ class Coverage:
     ceilings: dict[str, int] = field(default_factory=dict)
     """Integers and dimensions that always fitted one tile, which hides a grid that was sized for another."""
 
+    tied: dict[str, str] = field(default_factory=dict)
+    """Integers and dimensions that moved with one of the key's names, each with that name."""
+    grid_follows: bool = False
+    """Whether the launch grid always read the config that stood in for the host code's values."""
+
     @property
     def needs_config(self) -> bool:
         return self.lookup_only == TAKES_CONFIG
@@ -66,8 +71,8 @@ class Coverage:
         ways = {name: {(launch.readers or {}).get(name) for launch in seen} for name in (*key_names, *shape)}
         others = {name: text for name, texts in ways.items() if len(texts) == 1 and (text := texts.pop())}
         readers = {name: others.pop(name) for name in key_names if name in others}
-        tied = _tied_constants(seen, readers)
-        forms = _distinct(launch.form.tying(tied).without(readers.values()) for launch in seen)
+        constants = _tied(seen, readers, _taken([launch.form.arguments for launch in seen], ()))
+        forms = _distinct(launch.form.tying(constants).without(readers.values()) for launch in seen)
         if unread := [name for name in key_names if name not in readers]:
             example = ", ".join(f"{n}: {'...' if n in unread else json.dumps(readers[n])}" for n in key_names)
             reason = (
@@ -75,20 +80,27 @@ class Coverage:
                 "the kernel's parameters, or an expression of them"
             )
             return Coverage(forms, readers, lookup_only=reason)
-        replaced = _distinct(launch.own_values for launch in seen)
-        covers = Coverage(forms, readers, other_readers=others, replaced=replaced)
         settled = {*readers.values(), *config}
         integers = _taken([launch.integers for launch in seen], settled)
-        if shape.keys() <= set(key_names):
-            ones = tuple(name for name, taken in integers.items() if set(taken) == {1})
-            return replace(covers, fixed_sizes=_shared_sizes([launch.shapes for launch in seen]), ones=ones)
-        # A name that is left out of the key may vary, and so may all that follows from it.
         sizes = integers | _taken([axes_of(launch.shapes) for launch in seen], settled)
+        covers = Coverage(
+            forms,
+            readers,
+            ones=tuple(name for name, taken in integers.items() if set(taken) == {1}),
+            other_readers=others,
+            replaced=_distinct(launch.own_values for launch in seen),
+            tied=_tied(seen, readers, sizes),
+            grid_follows=all(launch.own_values and launch.fixed_grid is None for launch in seen),
+        )
+        if shape.keys() <= set(key_names):
+            return replace(covers, fixed_sizes=_shared_sizes([launch.shapes for launch in seen]))
+        # A name that is left out of the key may vary, and so may all that follows from it.
         return replace(covers, multiples=_multiples(sizes, config), ceilings=_ceilings(sizes, seen, config))
 
-    def unproven_sizes(self, shapes: Mapping[str, Sequence[int]], integers: Mapping[str, int]) -> list[str]:
-        sizes = {**integers, **axes_of(shapes)}
-        exact = {**axes_of(self.fixed_sizes), **dict.fromkeys(self.ones, 1)}
+    def unproven_sizes(self, sizes: Mapping[str, int], shape: Mapping[str, object]) -> list[str]:
+        """`sizes` are a launch's integers and dimensions."""
+        exact: dict[str, object] = {**axes_of(self.fixed_sizes), **dict.fromkeys(self.ones, 1)}
+        exact |= {size: name for size, name in self.tied.items() if sizes.get(size) != shape.get(name)}
         return [
             f"{name} is {sizes.get(name, 'absent')}, and was proven only as {proven}"
             for name, proven in exact.items()
@@ -100,7 +112,7 @@ class Coverage:
         ]
 
     def unproven_replacement(
-        self, own: Config, config: Config, shapes: Mapping[str, Sequence[int]], integers: Mapping[str, int]
+        self, own: Config, config: Config, sizes: Mapping[str, int], *, is_grid_fixed: bool
     ) -> Iterator[str]:
         """Why the config may not stand in for these values of the host code's own."""
         if own.items() <= config.items():
@@ -108,7 +120,8 @@ class Coverage:
         if self.replaced and own not in self.replaced:
             proven = " or ".join(describe(values) or "nothing" for values in self.replaced[:_MOST_SAID])
             yield f"it is launched with {describe(own)}, and was proven only in place of {proven}"
-        sizes = {**integers, **axes_of(shapes)}
+        if self.grid_follows and is_grid_fixed:
+            yield "its launch grid is a fixed tuple, and was proven only as a function of the config"
         if name := next((name for name, most in self.ceilings.items() if sizes.get(name, 0) > most), None):
             yield (
                 f"{name} is {sizes[name]}, and its launch grid, which ignores the config, was proven only up "
@@ -130,21 +143,19 @@ def _distinct(things: Iterable[T]) -> tuple[T, ...]:
     return tuple({repr(thing): thing for thing in things}.values())
 
 
-def _taken(launches: Sequence[Mapping[str, int]], left_out: Collection[str]) -> dict[str, list[int]]:
-    """Each name's value in each launch."""
+def _taken(launches: Sequence[Mapping[str, T]], left_out: Collection[str]) -> dict[str, list[T]]:
+    """Each name's values, in the launches that have it."""
     names = (name for name in (launches[0] if launches else ()) if name not in left_out)
-    return {name: [sizes.get(name, 0) for sizes in launches] for name in names}
+    return {name: [values[name] for values in launches if name in values] for name in names}
 
 
-def _tied_constants(seen: Sequence[Witnessed], key_names: Collection[str]) -> dict[str, str]:
-    """The constexprs that moved with one of the key's names, each with that name."""
-    tied = {}
-    for name in key_names:
-        sizes = [str(launch.shape.get(name)) for launch in seen]
-        for constant in seen[0].form.arguments if len(set(sizes)) > 1 else ():
-            if [launch.form.arguments.get(constant) for launch in seen] == sizes:
-                tied[constant] = name
-    return tied
+def _tied(
+    seen: Sequence[Witnessed], key_names: Collection[str], taken: Mapping[str, Sequence[object]]
+) -> dict[str, str]:
+    """Those that moved with one of the key's names, each with that name."""
+    courses = {tuple(str(launch.shape.get(name)) for launch in seen): name for name in key_names}
+    moving = {course: name for course, name in courses.items() if len(set(course)) > 1}
+    return {each: name for each, values in taken.items() if (name := moving.get(tuple(map(str, values))))}
 
 
 def _multiples(sizes: Mapping[str, list[int]], config: Config) -> dict[str, int]:
@@ -164,7 +175,7 @@ def _ceilings(sizes: Mapping[str, list[int]], seen: Sequence[Witnessed], config:
     }
     ceilings = {}
     for name, taken in sizes.items():
-        grids = zip(taken, (launch.fixed_grid or () for launch in seen), strict=True)
+        grids = zip(taken, (launch.fixed_grid or () for launch in seen), strict=False)
         has_a_program_each = max(taken) > 1 and all(size in grid for size, grid in grids)
         if not has_a_program_each and (holding := [tile for tile in tiles if tile >= max(taken)]):
             ceilings[name] = min(holding)

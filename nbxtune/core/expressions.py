@@ -186,6 +186,12 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _tuple(value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        raise TypeError(f"a value of type {type(value).__name__} is indexed, and only a tuple can be")
+    return value
+
+
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -254,9 +260,12 @@ def _build(node: ast.expr, names: set[str]) -> _Run:
         case ast.IfExp():
             test, then, otherwise = (_build(part, names) for part in (node.test, node.body, node.orelse))
             return lambda values: then(values) if test(values) else otherwise(values)
-        case ast.Subscript(value=ast.Attribute(value=ast.Name() as owner, attr="shape")):
+        case ast.Subscript(value=ast.Attribute(value=ast.Name() | ast.Subscript() as owner, attr="shape")):
             tensor, axis = _build(owner, names), _build(node.slice, names)
             return lambda values: tensor(values).shape[axis(values)]
+        case ast.Subscript(value=ast.Name() as owner):
+            items, place = _build(owner, names), _build(node.slice, names)
+            return lambda values: _tuple(items(values))[place(values)]
         case ast.Call(func=ast.Attribute(value=ast.Name() as owner, attr="numel"), args=[], keywords=[]):
             tensor = _build(owner, names)
             return lambda values: tensor(values).numel()

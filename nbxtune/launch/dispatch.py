@@ -31,7 +31,7 @@ class Dispatcher:
         code, grid = intercept.calling_code(), kwargs.get("grid")
         traits = [v if type(v) in _PLAIN else _traits(v) for v in (*args, *kwargs.values()) if v is not grid]
         # By identity, since hashing a kernel or a code object is slow. The decision keeps them alive.
-        signature = (id(kernel), id(code), self._epoch(), *kwargs, *traits)
+        signature = (id(kernel), id(code), callable(grid), self._epoch(), *kwargs, *traits)
         if (decided := self._decided.get(signature)) is None:
             if len(self._decided) >= _MOST_REMEMBERED:
                 self._decided.clear()

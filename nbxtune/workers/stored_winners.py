@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from nbxtune.core.expressions import Expression
-from nbxtune.core.forms import Caller
+from nbxtune.core.forms import Caller, axes_of
 from nbxtune.core.keys import describe
 from nbxtune.launch import wrappers
 from nbxtune.launch.fingerprint import caller_of, fingerprint
@@ -19,6 +19,8 @@ from nbxtune.store.by_function import FunctionIndex
 from nbxtune.store.entry import Entry
 from nbxtune.store.index import holdings
 from nbxtune.store.store import Store
+
+_WIDEN = ". To serve it, list such a shape in its campaign, or capture such a launch"
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,12 @@ class StoredWinners:
         form = form_of(launch.kernel, launch.caller, final).without({*entry.config, *covers.readers.values()})
         alike = [proven for proven in covers.forms if proven.caller.digest == launch.caller.digest]
         yield "" if alike else _joined(form.differences(covers.forms[0], shape))
-        yield _joined(min((form.differences(proven, shape) for proven in alike), key=len))
-        sizes = shapes_of(final), integers_of(final, form)
-        yield _joined(covers.unproven_sizes(*sizes))
+        yield _joined(min((form.differences(proven, shape) for proven in alike), key=len), _WIDEN)
+        sizes = integers_of(final, form) | axes_of(shapes_of(final))
+        yield _joined(covers.unproven_sizes(sizes, shape), _WIDEN)
         own = own_values(launch.kernel, launch.args, launch.kwargs, entry.config)
-        yield next(covers.unproven_replacement(own, entry.config, *sizes), "")
+        is_fixed = not callable(launch.kwargs.get("grid"))
+        yield next(covers.unproven_replacement(own, entry.config, sizes, is_grid_fixed=is_fixed), "")
         yield "" if _survives_pruning(launch, entry) else "the kernel's own pruning drops the stored config"
         is_refused = self._certified_only and entry.status == "agreed"
         yield (
@@ -129,5 +132,5 @@ def _survives_pruning(launch: _Launch, entry: Entry) -> bool:
     return tuner is None or wrappers.is_kept(tuner, launch.args, kwargs, entry.config)
 
 
-def _joined(differences: Sequence[str]) -> str:
-    return "; ".join(differences[:3])
+def _joined(differences: Sequence[str], advice: str = "") -> str:
+    return "; ".join(differences[:3]) + advice if differences else ""

@@ -2,6 +2,7 @@
 
 import math
 import random
+import types
 
 from nbxtune.core.coverage import Coverage, Witnessed
 from nbxtune.core.forms import Caller, LaunchForm
@@ -17,15 +18,15 @@ def coverage(shape, *integers):
 
 def test_an_integer_that_was_always_one_is_not_served_at_three():
     covers = coverage({"N": 64}, {"alpha": 1, "rows": 1}, {"alpha": 1, "rows": 2})
-    assert covers.unproven_sizes({}, {"alpha": 1, "rows": 5}) == []
-    assert covers.unproven_sizes({}, {"alpha": 3}) == ["alpha is 3, and was proven only as 1"]
+    assert covers.unproven_sizes({"alpha": 1, "rows": 5}, {}) == []
+    assert covers.unproven_sizes({"alpha": 3}, {}) == ["alpha is 3, and was proven only as 1"]
 
 
 def test_a_size_outside_the_key_is_served_ragged_only_if_it_was_proven_ragged():
     covers = coverage({"N": 64, "M": 256}, {"M": 256, "K": 72, "start": 0}, {"M": 512, "K": 64, "start": 0})
-    assert covers.unproven_sizes({}, {"M": 96, "K": 6, "start": 5}) == []
-    assert covers.unproven_sizes({}, {"K": 7}) == ["K is 7, and was proven only at multiples of 2"]
-    assert covers.unproven_sizes({}, {"M": 200}) == ["M is 200, and was proven only at multiples of 32"]
+    assert covers.unproven_sizes({"M": 96, "K": 6, "start": 5}, {}) == []
+    assert covers.unproven_sizes({"K": 7}, {}) == ["K is 7, and was proven only at multiples of 2"]
+    assert covers.unproven_sizes({"M": 200}, {}) == ["M is 200, and was proven only at multiples of 32"]
 
 
 def test_a_capture_keeps_launches_as_ragged_as_all_that_it_saw():
@@ -38,3 +39,23 @@ def test_a_capture_keeps_launches_as_ragged_as_all_that_it_saw():
         ]
         kept = sightings._choose([(each, 1) for each in seen]).recordings
         assert math.gcd(*map(int, kept)) == math.gcd(*sizes)
+
+
+def test_an_integer_outside_the_key_that_was_always_one_is_held_too():
+    covers = coverage({"N": 64, "batch": 1}, {"batch": 1})
+    assert covers.unproven_sizes({"batch": 3}, {}) == ["batch is 3, and was proven only as 1"]
+
+
+def test_a_dimension_that_moved_with_a_bucketed_name_still_has_to():
+    seen = [Witnessed(FORM, {"T": "q.shape[0]"}, {"q": [t], "k": [t]}, {}, {"T": t}) for t in (17, 32)]
+    covers = Coverage.of(seen, ["T"], {"T": 32}, {"BLOCK": 32})
+    assert covers.unproven_sizes({"k.shape[0]": 20}, {"T": 20}) == []
+    assert covers.unproven_sizes({"k.shape[0]": 200}, {"T": 20}) == [
+        "k.shape[0] is 200, and was proven only as T"
+    ]
+
+
+def test_a_keys_name_is_read_from_a_tuple():
+    covers = Coverage(readers={"M": "sizes[-1]", "N": "tensors[0].shape[1]", "K": "tensors[0][0]"})
+    arguments = {"sizes": (3, 4), "tensors": (types.SimpleNamespace(shape=(5, 6)),)}
+    assert covers.read_shape(arguments) == {"M": 4, "N": 6}
