@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -11,6 +12,7 @@ from nbxtune.campaign import formulas
 from nbxtune.campaign.axes import Axis, combinations, count_combinations, read_axes, require_finite
 from nbxtune.campaign.document import Node
 from nbxtune.campaign.schema import KernelFields
+from nbxtune.core.errors import CampaignError
 from nbxtune.core.keys import Config, Shape, Value, describe
 from nbxtune.core.plan import Condition, KernelPlan, Problem, Source
 
@@ -62,6 +64,13 @@ def select(
     if not kept:
         _fail_on_nothing_left(plan, scope, configs)
     return kept
+
+
+def meets_where(plan: KernelPlan, shape: Shape, config: Config, dtype: str) -> bool:
+    """Not if a condition cannot be worked out for it."""
+    with contextlib.suppress(CampaignError):
+        return bool(list(_kept(plan.config_conditions, {**shape, "dtype": dtype}, [config])))
+    return False
 
 
 def require_candidates(plan: KernelPlan, problems: Iterable[Problem]) -> None:

@@ -94,9 +94,17 @@ class WrittenKernel:
             configs=self._configs.expand(),
             inputs_digest=self._inputs_digest(listed),
             shape_conditions=_in_key_names(plan.shape_conditions, listed, keys),
+            open_conditions=self._open_conditions(listed, keys),
         )
         require_candidates(plan, (key.timed for key in keys))
         return _ExpandedKernel(plan, keys, maker, listed)
+
+    def _open_conditions(self, listed: Sequence[Listed], keys: Sequence[KeyPlan]) -> tuple[Condition, ...]:
+        if self._key_names is None:
+            return ()
+        outside = set(self._shape_names).difference(self._key_names)
+        conditions = _in_key_names(self._plan.config_conditions, listed, keys)
+        return tuple(condition for condition in conditions if condition.expression.names & outside)
 
     def _read_dtypes(self) -> list[str]:
         return self._fields.dtype or ["fp32"]

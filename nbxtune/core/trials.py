@@ -65,6 +65,9 @@ class KernelFacts:
     """False where `call` cannot do without a `config`."""
     own_grid: str = ""
     """A digest of the kernel's `@triton.autotune` list and its pruning."""
+    function: str = ""
+    """The kernel's own name. Empty where `call` takes a `config`, as is the next."""
+    tunable_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

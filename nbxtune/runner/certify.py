@@ -97,7 +97,7 @@ def _due(entries: list[Entry], device: DeviceInfo) -> list[Entry]:
     due: dict[str, list[Entry]] = {}
     here = [entry for entry in entries if entry.device == device.name]
     here.sort(
-        key=lambda entry: (entry.triton == device.triton, entry.is_served, _release(entry)), reverse=True
+        key=lambda e: (e.triton == device.triton, e.is_served, not e.is_replaced, _release(e)), reverse=True
     )
     for entry in here:
         is_ours = entry.triton == device.triton

@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from nbxtune.campaign.candidates import select
-from nbxtune.core.errors import CampaignError, StoreError
+from nbxtune.campaign.candidates import meets_where, select
+from nbxtune.core.errors import StoreError
 from nbxtune.core.events import CandidateResult, KeyResult, Outcome
 from nbxtune.core.keys import Config
 from nbxtune.core.plan import KernelPlan, KeyPlan
@@ -68,6 +68,10 @@ class Contest:
         return {m: e.config for m, e in self.lineup.candidates.items() if not e.admitted}
 
     @property
+    def has_winner(self) -> bool:
+        return self._winner is not None
+
+    @property
     def home(self) -> Station | None:
         """The card that has its times so far."""
         return self.work.station if self._dealt else None
@@ -106,7 +110,7 @@ class Contest:
             except StoreError as error:
                 return self.finish(Outcome.FAILED, str(error))
         stored = self._stored
-        stands = stored and stored.is_served and stored.timing.mode == plan.timing and not self.kernel.fresh
+        stands = stored and stored.is_served and self._is_timed_alike(stored) and not self.kernel.fresh
         is_proven = stands and stored and entries.proves(stored, plan, self.work.key_plan)
         if stored and is_proven and self._covers_this_grid(stored.search):
             return self._keep(stored)
@@ -117,9 +121,7 @@ class Contest:
         may_run = stored and stored.status != "revoked" and self._may_run(stored, configs)
         if stored and stands and may_run:
             self._tried_before = stored.search.marks
-            self.lineup.candidates = {
-                m: e for m, e in self.lineup.candidates.items() if m not in self._tried_before
-            }
+            self.lineup.set_aside(self._tried_before)
             if is_proven and not self.lineup.candidates:
                 return self._keep(stored)
         if stored and may_run:
@@ -127,6 +129,10 @@ class Contest:
         default = plan.default or survey.default
         self.lineup.default_may_win = bool(default and self._meets_where(default))
         return self.lineup.add_rivals(plan, self.kernel.facts, survey)
+
+    def _is_timed_alike(self, stored: Entry) -> bool:
+        timed = self.work.key_plan.timed.shape
+        return stored.timing.mode == self.kernel.plan.timing and stored.proof.shapes[0] == timed
 
     def _covers_this_grid(self, search: SearchRecord) -> bool:
         is_thorough = search.mode in ("exhaustive", self.kernel.plan.search)
@@ -163,9 +169,7 @@ class Contest:
         return (stored.is_served or fits_the_grid) and self._meets_where(stored.config)
 
     def _meets_where(self, config: Config) -> bool:
-        with contextlib.suppress(CampaignError):
-            return bool(self._select([config]))
-        return False
+        return meets_where(self.kernel.plan, self.work.key_plan.timed.shape, config, self.key.dtype)
 
     def _round(self, chosen: Collection[str] | None, *, is_last: bool) -> Steps[None]:
         work, lineup = self.work, self.lineup
@@ -192,7 +196,9 @@ class Contest:
                 None, f"{self.key}: no gain is given, since the default is out: {default.exclusion}."
             )
         ranking = yield from crown(work, lineup, proving=self.kernel.proving)
-        is_last = is_last or not self.untried
+        if lineup.incumbent and lineup.incumbent.exclusion and lineup.bring_back():
+            self._tried_before, is_last = set(), False
+        is_last = (is_last and bool(ranking)) or not self.untried
         if not ranking and is_last:
             self._doubt_the_card()
         self._revoke_if_wrong()
@@ -261,7 +267,7 @@ class Contest:
             self._search_record(is_last=is_last),
             fingerprint_of(plan, self.kernel.facts, self.key.dtype),
             ledger.store.relative(plan.campaign_file),
-            entries.limits_of(plan),
+            entries.limits_of(plan, winner.config, winner.proof, self.key.dtype),
         )
         self._stored = ledger.record(entry, self._stored)
         covers = self._stored.proof.covers

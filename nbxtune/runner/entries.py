@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Sequence
 
+from nbxtune.campaign.candidates import meets_where
 from nbxtune.core.events import CandidateResult
+from nbxtune.core.expressions import Expression, ExpressionError
+from nbxtune.core.keys import Config
 from nbxtune.core.plan import KernelPlan, KeyPlan
 from nbxtune.core.text import count
+from nbxtune.core.trials import KernelFacts
 from nbxtune.core.verdicts import Cause, Verdict
 from nbxtune.runner.entrants import Entrant
 from nbxtune.runner.key_work import KeyWork
 from nbxtune.runner.lineup import Lineup
-from nbxtune.store.entry import Entry, Measurement
+from nbxtune.store.entry import Entry, Measurement, Proof
 
 
 def measurement(work: KeyWork, lineup: Lineup, winner: Entrant, runner_up: Entrant | None) -> Measurement:
@@ -32,8 +37,23 @@ def measurement(work: KeyWork, lineup: Lineup, winner: Entrant, runner_up: Entra
     )
 
 
-def limits_of(plan: KernelPlan) -> tuple[str, ...]:
-    return tuple(condition.expression.text for condition in plan.shape_conditions)
+def limits_of(plan: KernelPlan, config: Config, proof: Proof, dtype: str) -> tuple[str, ...]:
+    """A condition on configs that one of the proven sizes breaks only prunes, and limits nothing."""
+    limits = [condition.expression for condition in plan.shape_conditions]
+    for condition in plan.open_conditions:
+        limit = condition.expression.substitute({n: Expression.parse(repr(v)) for n, v in config.items()})
+        with contextlib.suppress(ExpressionError):
+            if all(limit.evaluate({**shape, "dtype": dtype}) for shape in proof.shapes):
+                limits.append(limit)
+    return tuple(dict.fromkeys(limit.text for limit in limits))
+
+
+def why_unfit(entry: Entry, plan: KernelPlan, facts: KernelFacts) -> str | None:
+    """Why its config may not win under today's campaign, however well it does."""
+    if facts.tunable_names and (gone := entry.config.keys() - facts.tunable_names):
+        return f"its winner sets {min(gone)}, which the kernel no longer has"
+    is_kept = meets_where(plan, entry.proof.shapes[0], entry.config, entry.key.dtype)
+    return None if is_kept else "`where` rules out its winner"
 
 
 def proves(entry: Entry, plan: KernelPlan, key_plan: KeyPlan) -> bool:
@@ -41,7 +61,7 @@ def proves(entry: Entry, plan: KernelPlan, key_plan: KeyPlan) -> bool:
     proof = entry.proof
     shapes = (*proof.shapes, *proof.skipped_for_memory)
     return (
-        entry.where == limits_of(plan)
+        entry.where == limits_of(plan, entry.config, proof, entry.key.dtype)
         and all(problem.shape in shapes for problem in (key_plan.timed, *key_plan.also_proven))
         and (plan.key_readers.items() <= proof.covers.readers.items() or proof.covers.needs_config)
     )

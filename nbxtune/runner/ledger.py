@@ -16,7 +16,7 @@ from nbxtune.core.trials import KernelFacts
 from nbxtune.core.verdicts import Tag
 from nbxtune.rules import regression
 from nbxtune.runner.crew import Crew
-from nbxtune.runner.entries import limits_of
+from nbxtune.runner.entries import limits_of, why_unfit
 from nbxtune.store.entry import Entry, join_marks
 from nbxtune.store.store import Store
 
@@ -50,11 +50,11 @@ class Ledger:
                 if entry.is_served:
                     reasons.setdefault(reason, []).append(entry)
                 continue
-            amended = replace(entry, where=tuple(dict.fromkeys([*limits_of(plan), *entry.where])))
-            if not self.store.campaign_file(entry).is_file():
-                amended = replace(amended, campaign=self.store.relative(plan.campaign_file))
-            if entry.is_served and (limit := amended.broken_limit({})):
-                reasons.setdefault(f"`{limit}` rules out its timed size", []).append(entry)
+            amended = self._brought_up_to_date(entry, plan, facts)
+            limit = amended.broken_limit({})
+            reason = f"`{limit}` rules out its timed size" if limit else why_unfit(entry, plan, facts)
+            if reason and entry.is_served:
+                reasons.setdefault(reason, []).append(entry)
             elif amended != entry:
                 self.amend(entry, amended)
         for reason, entries in reasons.items():
@@ -86,6 +86,19 @@ class Ledger:
         with self._writing():
             self.store.update(winner.device, winner.triton, winner.key, decide)
         return standing
+
+    def _brought_up_to_date(self, entry: Entry, plan: KernelPlan, facts: KernelFacts) -> Entry:
+        """With what may change and leave its proof standing: narrower limits, a new name, a new place."""
+        proof, covers = entry.proof, entry.proof.covers
+        where = tuple(dict.fromkeys([*limits_of(plan, entry.config, proof, entry.key.dtype), *entry.where]))
+        forms = tuple(replace(form, kernel=facts.function or form.kernel) for form in covers.forms)
+        has_moved = not self.store.campaign_file(entry).is_file()
+        return replace(
+            entry,
+            where=where,
+            proof=replace(proof, covers=replace(covers, forms=forms)),
+            campaign=self.store.relative(plan.campaign_file) if has_moved else entry.campaign,
+        )
 
     def _better(self, stored: Entry, winner: Entry, *, is_unseen: bool) -> Entry:
         if not stored.is_served or _terms(stored) != _terms(winner):

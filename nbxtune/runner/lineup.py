@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from nbxtune.core.keys import Config, digest
 from nbxtune.core.plan import KernelPlan
@@ -28,6 +28,17 @@ class Lineup:
         self.default: Entrant | None = None
         self.default_may_win = False
         self.baseline: Entrant | None = None
+        self._aside: dict[str, Entrant] = {}
+
+    def set_aside(self, marks: Collection[str]) -> None:
+        """Those that the stored winner has already beaten or outlived."""
+        self._aside = {m: self.candidates.pop(m) for m in list(self.candidates) if m in marks}
+
+    def bring_back(self) -> bool:
+        """For when the stored winner is out. Returns whether anyone came."""
+        returning = {m: entrant for m, entrant in self._aside.items() if m not in self.candidates}
+        self.candidates |= returning
+        return bool(returning)
 
     def add_incumbent(self, config: Config) -> None:
         self.incumbent = self.candidates.setdefault(mark(config), Entrant(config))

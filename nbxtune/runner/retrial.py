@@ -65,6 +65,8 @@ class Retrial:
 
     def _retry(self) -> Steps[KeyResult]:
         work, lineup, winner = self._work, self._lineup, self._winner
+        if reason := entries.why_unfit(self._entry, self._plan, self._facts):
+            return KeyResult(work.key, Outcome.FAILED, f"{reason}. Sweep it again.")
         survey = work.rig.survey(work.subject) if needs_survey(self._plan, self._facts) else Survey()
         lineup.add_rivals(self._plan, self._facts, survey)
         second = self._entry.timing.runner_up
@@ -94,7 +96,7 @@ class Retrial:
             proof=winner.proof,
             fingerprint=fingerprint_of(self._plan, self._facts, work.key.dtype),
             campaign=self._ledger.store.relative(self._plan.campaign_file),
-            where=entries.limits_of(self._plan),
+            where=entries.limits_of(self._plan, winner.config, winner.proof, work.key.dtype),
         )
         return self._passed(now) if self._is_ours else self._carried(now)
 

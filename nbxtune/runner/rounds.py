@@ -13,6 +13,8 @@ from nbxtune.store.entry import mark
 # Under a budget, every key first gets a winner from this many candidates, and each round then triples it.
 _FIRST_SLICE = 2
 _GROWTH = 3
+# A guided search that has found no right config goes on blindly, this many at a time.
+_SLICE_FOR_A_WINNER = 64
 
 
 class Rounds:
@@ -46,6 +48,11 @@ class Rounds:
 
     def _due(self, contest: Contest) -> list[str]:
         """By their hashes: as good as shuffled, and alike for all keys, which so share binaries."""
+        if self._guide and self._guide.is_spent and not contest.has_winner and not self._wanted_of(contest):
+            return sorted(contest.untried)[:_SLICE_FOR_A_WINNER]
+        return self._wanted_of(contest)
+
+    def _wanted_of(self, contest: Contest) -> list[str]:
         return sorted(name for name in contest.untried if self._wanted is None or name in self._wanted)
 
     def _states(self) -> list[KeyState]:

@@ -15,6 +15,7 @@ from nbxtune.core.plan import Against
 from nbxtune.core.records import from_data, to_data
 
 FORMAT = 1
+REPLACED = "replaced by the key"
 _MARK_LENGTH = 8
 
 
@@ -94,6 +95,10 @@ class Entry:
     @property
     def is_served(self) -> bool:
         return self.status == self.proof.status
+
+    @property
+    def is_replaced(self) -> bool:
+        return self.reason.startswith(REPLACED)
 
     def broken_limit(self, shape: Mapping[str, object]) -> str | None:
         """The first expression of `where` that these sizes do not meet."""

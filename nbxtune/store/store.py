@@ -12,7 +12,7 @@ from pathlib import Path
 from nbxtune.core.errors import StoreError
 from nbxtune.core.keys import Key
 from nbxtune.core.text import LONGEST_SLUG, slug
-from nbxtune.store.entry import Entry, NewerFormatError
+from nbxtune.store.entry import REPLACED, Entry, NewerFormatError
 from nbxtune.store.files import locked, write_atomically
 from nbxtune.store.neighbours import Neighbours
 
@@ -118,7 +118,7 @@ class Store:
                 continue
             neighbours.add(name, other.key)
             if other.is_served and other.key.overlaps(newcomer.key):
-                retired = replace(other, status="stale", reason=f"replaced by the key {newcomer.key.sizes}")
+                retired = replace(other, status="stale", reason=f"{REPLACED} {newcomer.key.sizes}")
                 write_atomically(path.parent / name, retired.dumps())
         return neighbours
 

@@ -6,6 +6,7 @@ import abc
 import contextlib
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -124,7 +125,11 @@ class KernelCode(abc.ABC):
             "inputs": inputs,
             "oracle": fingerprint(oracle and oracle.function),
         }
-        return KernelFacts(parts, runs_alone, own_grid_fingerprint(self.kernel))
+        facts = KernelFacts(parts, runs_alone, own_grid_fingerprint(self.kernel))
+        if self.takes_config:
+            return facts
+        names = tuple(wrappers.tunable_names(self.kernel))
+        return replace(facts, function=self.function.__name__, tunable_names=names)
 
     def _require_tunable_names(self) -> None:
         known = wrappers.tunable_names(self.kernel)

@@ -26,6 +26,11 @@ def scale_flat(x):
 def tiles(size, name):
     return lambda meta: library.launched.append(meta[name]) or (triton.cdiv(size, meta[name]),)
 
+def either_way(x, is_fixed=False):
+    out, grid = torch.zeros_like(x), tiles(x.numel(), "BLOCK")
+    library.scale_kernel[grid({"BLOCK": 16}) if is_fixed else grid](x, out, x.numel(), False, 16)
+    return out
+
 @triton.jit
 def double_kernel(x, out, LENGTH: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -148,3 +153,16 @@ def test_a_small_tile_and_a_size_that_the_kernel_is_not_told_are_held_to_their_m
     project.run("sweep", "c.yaml")
     blocks, (miss,) = serve(project, [(12, 2)], [(9, 2)], function="by_rows")
     assert blocks == [4, 1] and "x.shape[0] is 9, and was proven only at multiples of 4" in miss
+
+
+def test_a_condition_on_the_config_limits_a_name_outside_the_key_unless_a_proven_size_breaks_it(project):
+    fields = {"inputs": {"x": ["rows", "width"]}, "shapes": {"rows": [3, 8], "width": 32}, "key": ["width"]}
+    project.run("sweep", campaign(project, where=["rows <= BLOCK", "BLOCK <= 4 * rows"], **fields))
+    blocks, (miss,) = serve(project, [(2, 32)], [(33, 32)])
+    assert blocks == [32, 16] and "proven only where rows <= 32" in miss
+
+
+def test_a_fixed_grid_is_not_served_through_a_launcher_that_was_proven_with_a_function(project):
+    project.run("sweep", campaign(project, "either_way", grid={"BLOCK": 8}, default={"BLOCK": 8}))
+    _, (miss,) = serve(project, [(8, 32)], [(8, 32), True], function="either_way")
+    assert "its launch grid is a fixed tuple" in miss
