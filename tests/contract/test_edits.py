@@ -52,7 +52,7 @@ def test_those_that_a_winner_had_beaten_come_back_when_it_is_revoked(project):
 
 def test_a_guided_search_goes_on_until_it_has_a_right_config(project):
     grid = [{"BLOCK": [2, 4], "num_stages": list(range(1, 41))}, {"BLOCK": 16}]
-    ran = sweep(project, "--search", "guided", "--seed", 1, grid=grid)
+    ran = sweep(project, "--search", "guided", "--seed", 2, grid=grid)
     assert standing(project) == [("certified", 16)] and len(ran.lines("WINNER")) == 1
     assert ran.finished[0]["result"]["verdicts"]["screen"] > 24, "the guide itself came upon it"
 
