@@ -84,7 +84,7 @@ def record_grid(kernel: Any, args: Any, kwargs: dict[str, Any]) -> RecordedGrid:
 def fixed_grid(grid: Any, meta: Mapping[str, Any], tuned: Collection[str]) -> tuple[int, ...] | None:
     """None if it is a function that reads one of the tuned parameters."""
     noting = _Noting(meta)
-    sizes = grid(noting) if callable(grid) else grid
+    sizes = grid(noting) if callable(grid) else grid or ()
     return tuple(map(int, sizes)) if noting.read.isdisjoint(tuned) else None
 
 

@@ -33,7 +33,7 @@ class Witness:
             named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
             form = form_of(kernel, caller, final).without(self._values)
             own = own_values(kernel, args, kwargs, self._values)
-            grid = fixed_grid(kwargs["grid"], final, self._values) if own else None
+            grid = fixed_grid(kwargs.get("grid"), final, self._values) if own else None
             sizes = shapes_of(final), integers_of(final, form)
             self.seen.append(Witnessed(form, self._readers(named), *sizes, self._shape, own, grid))
 
