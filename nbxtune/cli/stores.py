@@ -1,9 +1,11 @@
 """The commands that read and tidy stores."""
 
+import contextlib
 import functools
+import gc
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +43,16 @@ def warn(messages: Iterable[str]) -> None:
         Screen(sys.stderr).line(message, "yellow")
 
 
+@contextlib.contextmanager
+def _not_collecting() -> Iterator[None]:
+    """Entries hold no cycles, and looking for some takes a quarter of a large listing's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @app.command(epilog="Example: nbxtune show-store sr/conv2d -v")
 def show_store(
     kernel: Kernel = None,
@@ -51,7 +63,7 @@ def show_store(
     """List the stored winners."""
     from nbxtune.report import store_view
 
-    with reporting_errors(as_json):
+    with reporting_errors(as_json), _not_collecting():
         chosen = in_force(store)
         listing = store_view.narrowed(chosen.list(), kernel)
         warn(listing.unreadable)
