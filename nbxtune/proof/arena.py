@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbxtune.proof import trees
+from nbxtune.proof import bitwise, trees
 from nbxtune.proof.poison import MARGIN_BYTES, Poison, as_bytes, laid_over, span
 
 _ALIGNMENT = 512
@@ -122,16 +122,18 @@ class Arena:
         whole = {*whole, *(name for name in views if 0 in live[name].stride())}
         slots = [slot for slot in self._slots.values() if not whole.isdisjoint(slot.names)]
         copies = [(self._live[s.start : s.end], self._untouched[s.start : s.end]) for s in slots]
-        return copies + [(trees.bits(live[n]), trees.bits(originals[n])) for n in views if n not in whole]
+        return copies + [(bitwise.bits(live[n]), bitwise.bits(originals[n])) for n in views if n not in whole]
 
     def is_intact(self) -> bool:
-        return trees.same_bits(*self.words)
+        return bitwise.same_bits(*self.words)
 
     def changed_inputs(self) -> list[str]:
         return [
             slot.names[0]
             for slot in self._slots.values()
-            if not trees.same_bits(self._live[slot.start : slot.end], self._untouched[slot.start : slot.end])
+            if not bitwise.same_bits(
+                self._live[slot.start : slot.end], self._untouched[slot.start : slot.end]
+            )
         ]
 
     def damaged_margin(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbxtune.core.verdicts import Cause, Exclusion, Verdict
-from nbxtune.proof import trees
+from nbxtune.proof import bitwise, trees
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.arena import Arena, is_widened
 from nbxtune.proof.oracles import Judgement, Oracle
@@ -22,7 +22,7 @@ def bench_bytes(inputs: Iterable[tuple[int, torch.dtype]], output_elements: int)
     held = sum(n * (2 * dtype.itemsize + (8 if is_widened(dtype) else dtype.itemsize)) for n, dtype in inputs)
     # Each output is there in fp64, as fp32 values and weights, and as the first right result.
     # Its errors are found a piece at a time.
-    return held + 20 * output_elements + 8 * min(output_elements, trees.PIECE_ELEMENTS) + 4 * MARGIN_BYTES
+    return held + 20 * output_elements + 8 * min(output_elements, bitwise.PIECE_ELEMENTS) + 4 * MARGIN_BYTES
 
 
 def blank_inputs(inputs: dict[str, Any], made_under: Allocations, poison: int) -> list[str]:
@@ -102,14 +102,14 @@ class Bench:
         """Settles the usual case in one question, which is queued while the kernel runs."""
         if not self._precedent or self._undo_allowed or (pairs := self._beside_precedent(outputs)) is None:
             return None
-        words = [(trees.bits(first), trees.bits(now)) for first, now in pairs]
-        return trees.any_differ([self.arena.words, *words, *allocations.margins()])
+        words = [(bitwise.bits(first), bitwise.bits(now)) for first, now in pairs]
+        return bitwise.any_differ([self.arena.words, *words, *allocations.margins()])
 
     def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
         """Most configs give the very same bits, which is quicker to see than a deviation."""
         if self._precedent:
             pairs = self._beside_precedent(outputs)
-            if pairs is not None and all(trees.same_bits(*pair) for pair in pairs):
+            if pairs is not None and all(bitwise.same_bits(*pair) for pair in pairs):
                 return self._precedent[1]
             self.repeats_agree = False
         judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from nbxtune.core.dtypes import dtype_name
-from nbxtune.proof import trees
+from nbxtune.proof import bitwise
 
 # A right result's rounding alone deviates by up to half a unit in the last place. See docs/certification.md.
 DEFAULT_TOLERANCE = {
@@ -62,7 +62,7 @@ class Expectation:
         self.tolerance = tolerance
         reference = reference.detach().to(model.device)
         if not model.dtype.is_floating_point:
-            self._pieces = [_Piece(index, reference[index], None) for index in trees.pieces(model.shape)]
+            self._pieces = [_Piece(index, reference[index], None) for index in bitwise.pieces(model.shape)]
             return
         limits = torch.finfo(model.dtype)
         typical, largest = _magnitudes(reference)
@@ -78,7 +78,7 @@ class Expectation:
         narrow = tolerance >= _FP32_TOLERANCE and in_range and model.dtype != torch.float64
         work = torch.float32 if narrow else torch.float64
         self._pieces = []
-        for index in trees.pieces(model.shape):
+        for index in bitwise.pieces(model.shape):
             values = reference[index]
             piece = _Piece(index, torch.empty_like(model[index], dtype=work).copy_(values), None)
             if not largest <= limits.max:
@@ -99,7 +99,7 @@ class Expectation:
         """How many elements are wrong, how many of those still hold poison, and the first as an example."""
         wrong = unwritten = 0
         example = ""
-        poisoned = trees.bits(
+        poisoned = bitwise.bits(
             torch.full((output.itemsize,), poison, dtype=torch.uint8).view(output.dtype)
         ).item()
         for piece in self._pieces:
@@ -107,7 +107,7 @@ class Expectation:
             bad = ~(self._errors(piece, output).abs() <= self.tolerance)
             wrong += int(bad.sum())
             stuck = False if piece.outgrown is None else part.to(piece.outgrown.dtype) == piece.outgrown
-            unwritten += int((bad & ((trees.bits(part) == poisoned) | stuck)).sum())
+            unwritten += int((bad & ((bitwise.bits(part) == poisoned) | stuck)).sum())
             if wrong and not example:
                 at = (
                     torch.unravel_index(bad.flatten().to(torch.uint8).argmax().cpu(), bad.shape)
@@ -189,7 +189,7 @@ def _magnitudes(reference: torch.Tensor) -> tuple[float, float]:
 
 def _summary(reference: torch.Tensor, below: float | None) -> tuple[float, float]:
     norm, count, largest = 0.0, 0.0, 0.0
-    for index in trees.pieces(reference.shape) if reference.numel() else ():
+    for index in bitwise.pieces(reference.shape) if reference.numel() else ():
         values = reference[index].to(torch.float64)
         if below is not None:
             values = torch.where(values.abs() < below, values, 0.0)

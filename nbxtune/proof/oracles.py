@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from nbxtune.core.verdicts import Cause, Exclusion, Verdict
-from nbxtune.proof import trees
+from nbxtune.proof import bitwise, trees
 from nbxtune.proof.arena import Arena, Gradients, is_widened
 from nbxtune.proof.deviation import Expectation, default_tolerance, typical_of
 
@@ -61,7 +61,9 @@ class ReferenceOracle:
         given, originals = trees.tensors(wide), trees.tensors(arena.originals)
         gradients = Gradients(wide)
         self._answers = _values(reference(wide))
-        self.written = [name for name, after in given.items() if not trees.same_bits(after, originals[name])]
+        self.written = [
+            name for name, after in given.items() if not bitwise.same_bits(after, originals[name])
+        ]
         self.free = [name for name in blank if name not in self.written]
         self._answers |= {name: given[name] for name in self.written}
         # Either side may get its gradients without autograd, and return them.

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from nbxtune.proof import trees
+from nbxtune.proof import bitwise
 from nbxtune.proof.arena import Arena
 from nbxtune.proof.deviation import Expectation, default_tolerance
 from nbxtune.proof.oracles import ReferenceOracle
@@ -55,7 +55,7 @@ def test_integers_must_be_equal_even_past_what_a_float_holds():
 
 
 def test_every_element_of_a_strided_output_is_checked_in_some_piece(monkeypatch):
-    monkeypatch.setattr(trees, "PIECE_ELEMENTS", 8)
+    monkeypatch.setattr(bitwise, "PIECE_ELEMENTS", 8)
     reference = normal(3, 5, 11)
     output = reference.float().permute(2, 0, 1).contiguous().permute(1, 2, 0)
     assert passes(output, reference)
