@@ -14,14 +14,19 @@ from nbxtune.core.estimate import Estimate
 Sampler: TypeAlias = Callable[[list[int]], Sequence[float | None]]
 """Times the entrants in the order given. None: that entrant is out."""
 
-# A winner's worst single sample has been seen at 1.72 x the fastest sample of anyone.
+# A short winner's worst single sample has been seen at 1.72 x the fastest sample of anyone.
 _SECOND_SAMPLE_WITHIN = 2.0
+# Such stalls add a few microseconds whatever the launch's length, so a long one needs less slack.
+_STALL_RATIO, _STALL_US = 1.3, 8.0
 # The samples that each survivor has after a heat, and how far behind the leader it may then be at most.
-_HEATS = ((2, 1.2), (5, 1.08), (10, 1.045), (16, 1.03))
+_HEATS = ((2, 1.2), (6, 1.07), (12, 1.03))
 _SURE_ERRORS = 3.0
 _FINALISTS = 4
 _FINAL_SAMPLES = 24
 _FEWEST_FINAL_SAMPLES = 3
+# Where the heats were steady, the final needs only as many samples as bring its error down to this.
+_FINAL_ERROR = 0.004
+_STEADY_FINAL_SAMPLES = 12
 # A guest this far behind is timed only to show the gain.
 _FAR_BEHIND = 1.2
 _SAMPLES_FAR_BEHIND = 8
@@ -48,7 +53,8 @@ class Race:
     def run(self, contenders: Collection[int], guests: Collection[int] = ()) -> Standings:
         """Guests run in the final whatever their pace. One that is also a contender can win there."""
         self._draw(dict.fromkeys(contenders, 1))
-        alive = self._within(contenders, _SECOND_SAMPLE_WITHIN)
+        best_us = max(min((times[0] for times in self._samples.values()), default=0.0), 1e-3)
+        alive = self._within(contenders, min(_SECOND_SAMPLE_WITHIN, _STALL_RATIO + _STALL_US / best_us))
         for samples, widest in _HEATS:
             if len(alive) < 2:
                 break
@@ -63,7 +69,9 @@ class Race:
         entrants = list(dict.fromkeys([*ranked, *guests]))
         self._draw({entrant: 1 for entrant in entrants if entrant not in self._samples})
         before = {entrant: len(self._samples[entrant]) for entrant in entrants if entrant not in self._out}
-        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(_FINAL_SAMPLES, self._enough(e))) for e in before}
+        needed = math.ceil(min((self._spread(ranked) / _FINAL_ERROR) ** 2, _FINAL_SAMPLES))
+        most = max(_STEADY_FINAL_SAMPLES, needed)
+        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(most, self._enough(e))) for e in before}
         first_us = {entrant: min(self._samples[entrant]) for entrant in before}
         far_us = _FAR_BEHIND * min((first_us[e] for e in ranked if e in first_us), default=math.inf)
         self._draw({e: min(n, _SAMPLES_FAR_BEHIND) if first_us[e] > far_us else n for e, n in wanted.items()})
@@ -94,9 +102,13 @@ class Race:
         )
 
     def _doubt(self, entrants: Collection[int]) -> float:
-        """The ratio within which two entrants cannot yet be told apart, from the noise of them all."""
+        """The ratio within which two entrants cannot yet be told apart."""
+        samples = min((len(self._samples[e]) for e in entrants if e not in self._out), default=1)
+        return 1.01 + _SURE_ERRORS * self._spread(entrants) * math.sqrt(2 / samples)
+
+    def _spread(self, entrants: Collection[int]) -> float:
+        """One sample's relative error, from the noise of them all. Infinite until that is known."""
         estimates = [Estimate.of(self._samples[e]) for e in entrants if e not in self._out]
         if not estimates or min(estimate.samples for estimate in estimates) < 5:
             return math.inf
-        error = statistics.fmean(estimate.error_us / max(estimate.us, 1e-3) for estimate in estimates)
-        return 1.01 + _SURE_ERRORS * math.sqrt(2) * error
+        return statistics.fmean(e.error_us * math.sqrt(e.samples) / max(e.us, 1e-3) for e in estimates)

@@ -76,7 +76,7 @@ def test_the_race_is_interleaved_thrifty_and_judges_finalists_on_fresh_samples()
     def sample(order):
         asked.append(order)
         # The last entrant is lucky in every heat, and the one before it drops out half way.
-        luck = 1.0 if len(order) > 40 and len(set(order)) <= 4 else 0.9
+        luck = 1.0 if len(order) > 20 and len(set(order)) <= 4 else 0.9
         times = [(10.5 * luck if entrant == 49 else 10 + entrant) * rng.gauss(1, 0.005) for entrant in order]
         return [
             None if entrant == 1 and len(asked) > 1 else time
