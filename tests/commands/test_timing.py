@@ -47,3 +47,36 @@ def test_a_slow_host_is_no_part_of_a_configs_time(project):
     )
     kernel = axpy(kernel=None, call="idle.py:run", grid={"HOST_MS": [0, 3]})
     assert min(project.run("sweep", project.campaign(k=kernel)).candidates()[3]["samples_us"]) < 1000
+
+
+def test_cold_timing_leaves_no_input_in_the_cache(project):
+    project.write(
+        "chain.py",
+        """
+        import torch, triton, triton.language as tl
+
+        @triton.jit
+        def kernel(links, out, hops):
+            at = 0
+            for _ in range(hops):
+                at = tl.load(links + at)
+            tl.store(out, at)
+
+        def run(links):
+            out = links.new_empty(1)
+            kernel[(1,)](links, out, len(links) // 256)
+            return out
+
+        def inputs(n, device):
+            return {"links": torch.arange(n, dtype=torch.int32, device=device) + 256}
+
+        def reference(links):
+            return links[-256:-255].clone()
+        """,
+    )
+    kernel = {"kernel": "chain.py:kernel", "call": "chain.py:run", "reference": "chain.py:reference"}
+    kernel |= {"inputs": "chain.py:inputs", "shapes": {"n": 2**18}, "grid": {"num_warps": [1]}}
+    modes = {mode: axpy(**kernel, timing=mode) for mode in ("cold", "warm")}
+    project.run("sweep", project.campaign(**modes))
+    times_us = {entry["timing"]["mode"]: entry["time_us"] for entry in project.entries()}
+    assert times_us["cold"] > 1.3 * times_us["warm"]
