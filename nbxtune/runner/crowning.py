@@ -8,6 +8,7 @@ from nbxtune.runner.entrants import Entrant
 from nbxtune.runner.jobs import Steps
 from nbxtune.runner.key_work import KeyWork
 from nbxtune.runner.lineup import Lineup
+from nbxtune.runner.ties import break_tie
 
 _MOST_PROOFS_AT_ONCE = 32
 
@@ -17,7 +18,10 @@ def crown(work: KeyWork, lineup: Lineup, *, proving: bool) -> Steps[list[Entrant
     # Whoever lost an earlier round's heats stays out, unless those who beat it turn out to be wrong.
     contenders = [entrant for entrant in lineup.running if entrant.final or not entrant.samples_us]
     while True:
-        ranking = _with_privileges(work, lineup, work.race(contenders, lineup.guests) if contenders else [])
+        ranking = work.race(contenders, lineup.guests) if contenders else []
+        if proving:
+            ranking = yield from break_tie(work, ranking)
+        ranking = _with_privileges(work, lineup, ranking)
         if revived := _wrongly_ended(work, lineup):
             work.screen(revived, lineup.fastest_us)
         elif ranking and not _all_too_slow(work, lineup):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import random
 import time
@@ -62,6 +63,12 @@ class KeyWork:
         """Times from two cards are never compared, so the caller's entrants must forget theirs."""
         self.station, self._checks_passed = station, 0
         self.oracle_us, self.swap, self.control, self.clocks_mhz = None, SwapWatch(), ControlWatch(), {}
+
+    def at(self, problem: Problem) -> KeyWork:
+        """The same key on the same card, for a race at another of its sizes."""
+        other = copy.copy(self)
+        other.subject = self._subject(problem, "another race")
+        return other
 
     def doubt(self, charge: object, text: str, *, is_of_one_trial: bool = False) -> None:
         """Comes before anything is blamed for a failure that may be the card's. Returns if it stands."""

@@ -77,6 +77,32 @@ def test_a_program_is_captured_swept_and_served(project):
 
 
 @pytest.mark.triton
+def test_a_tie_at_the_timed_launch_is_broken_on_the_smallest(project):
+    project.write(
+        "sizes.py",
+        """
+        import itertools, library, torch, triton, triton.language as tl
+        from pace import dawdle, detour
+
+        configs = [triton.Config({"TWIN": twin}) for twin in range(4)]
+
+        @triton.autotune(configs, key=["quick"], do_bench=library.no_benchmark)
+        @triton.jit
+        def kernel(x, out, n, steps, quick, TWIN):
+            at = tl.arange(0, 256)
+            steps = tl.where((n < 64) & (TWIN == quick), 0, steps)
+            tl.store(out + at, dawdle(tl.load(x + at, mask=at < n), steps), mask=at < n)
+
+        for quick, n in itertools.product(range(4), (256, 32)):
+            x = torch.randn(n, device=library.DEVICE)
+            kernel[(1,)](x, torch.empty_like(x), n, detour(x), quick)
+        """,
+    )
+    project.run("capture", "--out", "app.yaml", "--", sys.executable, "sizes.py")
+    project.run("sweep", "app.yaml")
+    assert [entry["config"]["TWIN"] == entry["key"]["quick"] for entry in project.entries()] == [True] * 4
+
+
 def test_what_cannot_be_captured_is_named_and_the_program_runs_on(project):
     project.write(
         "odd.py",
