@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy
 import torch
 
 from nbxtune.core.dtypes import DTYPES
@@ -18,21 +16,6 @@ from nbxtune.core.plan import TensorInput
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
     return dtype
-
-
-def seed_everything(seed: int) -> None:
-    """An input function may draw from any of these."""
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-
-
-def random_state() -> object:
-    """Changes with every draw from torch's generators or Python's."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return random.getstate(), [state.numpy().tobytes() for state in states]
 
 
 def make_declared(declared: Mapping[str, TensorInput | Value], device: torch.device) -> dict[str, Any]:

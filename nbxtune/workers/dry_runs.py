@@ -20,7 +20,8 @@ from nbxtune.launch.wrappers import own_live_configs
 from nbxtune.proof import trees
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.bench import bench_bytes
-from nbxtune.proof.inputs import declared_sizes, seed_everything
+from nbxtune.proof.inputs import declared_sizes
+from nbxtune.proof.randomness import seed_everything
 from nbxtune.rules.footprint import Room
 from nbxtune.workers.kernel_code import KernelCode
 

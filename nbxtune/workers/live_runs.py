@@ -18,9 +18,9 @@ from nbxtune.launch.tracing import Tracing
 from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.arena import Arena
 from nbxtune.proof.bench import Bench, blank_inputs
-from nbxtune.proof.inputs import random_state, seed_everything
 from nbxtune.proof.oracles import CheckOracle, Judgement, Oracle, ReferenceOracle
 from nbxtune.proof.poison import HUGE, NOT_A_NUMBER, ROUNDS, Poison
+from nbxtune.proof.randomness import random_state, rewinders, seed_everything
 from nbxtune.rules.slowness import Budget
 from nbxtune.workers.board import Board, Stage
 from nbxtune.workers.kernel_code import KernelCode
@@ -64,8 +64,8 @@ class LiveRuns:
         del inputs
         self.oracle_us: float | None = None
         self._is_blind = False
-        self._draws_from: int | None = None
-        """The reference's seed, if it drew random numbers, which the call must then draw too."""
+        self._rewinders = list(rewinders(arena.inputs))
+        """They have each check draw the random numbers that the reference drew."""
         self._bench = Bench(arena, self._oracle(arena, blank), poison if blank else None)
 
     def screen(self, trial: Trial, budget: Budget | None) -> Checked:
@@ -167,7 +167,8 @@ class LiveRuns:
         seed_everything(seed := self.subject.seed + _OTHER_DRAWS + 1)
         before = random_state()
         oracle = oracle_of(functools.partial(_timed_reference, code, self._device, times_us), widened=True)
-        self._draws_from = None if random_state() == before else seed
+        if random_state() != before:
+            self._rewinders.insert(0, functools.partial(seed_everything, seed))
         self.oracle_us = times_us[0]
         if not oracle.has_effect:
             lack = _WRITES_NOTHING if code.plan.captured else _DOES_NOTHING
@@ -175,8 +176,8 @@ class LiveRuns:
         return oracle
 
     def _check(self, trial: Trial, steering: Steering, poison: Poison, budget: Budget | None) -> Checked:
-        if self._draws_from is not None:
-            seed_everything(self._draws_from)
+        for rewind in self._rewinders:
+            rewind()
         began = time.perf_counter()
         waits_end: list[float] = []
         call = functools.partial(self._call, trial, steering, budget=budget)

@@ -5,7 +5,7 @@ import pytest
 from tests.support import Project
 
 HOST_CODE = """
-import types, library, torch
+import random, types, library, numpy, torch
 
 def twice(x, config, out=None):
     '''Wrong under a BLOCK of 16, where the one program does not reach the end.'''
@@ -63,6 +63,16 @@ def optimizer_reference(batch): batch.weight().data -= batch.weight().grad
 def drawing(x, config): return twice(x + torch.rand(64), config)
 def drawing_reference(x): return 2 * (x + torch.rand(64))
 
+def noise(own, new, old, plain):
+    return torch.rand(64, generator=own) + new.random() + old.rand() + plain.random() + numpy.random.rand()
+
+def generating_inputs():
+    own, new, old = torch.Generator(), numpy.random.default_rng(1), numpy.random.RandomState(2)
+    return {"x": torch.randn(64), "generators": (own, new, old, random.Random(3))}
+
+def generating(x, generators, config): return twice(x + noise(*generators), config)
+def generating_reference(x, generators): return 2 * (x + noise(*generators))
+
 def masking(x, config): return twice(x, config).masked_fill(x < 0, torch.finfo(x.dtype).min)
 def masking_reference(x): return (2 * x).masked_fill(x < 0, torch.finfo(x.dtype).min)
 
@@ -88,6 +98,7 @@ STYLES = [
     "lone_gradient",
     "optimizer",
     "drawing",
+    "generating",
     "masking",
     "wrapped",
     "planning",

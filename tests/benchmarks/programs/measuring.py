@@ -40,7 +40,7 @@ def run(name, call, error_of, tolerance):
 
 
 def device_times(call):
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(CALLS):
             call()
         torch.cuda.synchronize()

@@ -1,0 +1,42 @@
+"""Makes a call draw the same random numbers as its reference."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+import torch
+
+from nbxtune.proof import trees
+
+
+def seed_everything(seed: int) -> None:
+    """An input function may draw from any of these."""
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def random_state() -> object:
+    """Changes with every draw from a generator that `seed_everything` seeds."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return random.getstate(), pickle.dumps(numpy.random.get_state()), [s.numpy().tobytes() for s in states]
+
+
+def rewinders(inputs: dict[str, Any]) -> Iterator[Callable[[], object]]:
+    """For each generator among the inputs, what takes it back to where it is now."""
+    for _, leaf in trees.leaves(inputs):
+        if isinstance(leaf, torch.Generator):
+            yield functools.partial(leaf.set_state, leaf.get_state())
+        elif isinstance(leaf, numpy.random.RandomState):
+            yield functools.partial(leaf.set_state, leaf.get_state())
+        elif isinstance(leaf, numpy.random.Generator):
+            yield functools.partial(setattr, leaf.bit_generator, "state", leaf.bit_generator.state)
+        elif isinstance(leaf, random.Random):
+            yield functools.partial(leaf.setstate, leaf.getstate())
