@@ -136,7 +136,7 @@ class Checked:
 class Samples:
     times_us: list[float]
     control_us: list[float] = field(default_factory=list)
-    """A fixed piece of work, timed before each sample."""
+    """A fixed piece of work, timed before each sample, and at times by itself."""
     quiet_control_us: float | None = None
     """What that work takes on this card when nothing disturbs it."""
     clocks_mhz: dict[str, int] = field(default_factory=dict)

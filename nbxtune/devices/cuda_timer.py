@@ -11,7 +11,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ _ATTEMPTS = 4
 _IDLE_S = 0.25
 _WARM_UP_FLUSHES = 150
 _CLOCK_READING_S = 0.5
+# A card that is ours alone answers in tens of microseconds. Another process keeps it for milliseconds.
+_PROMPT_ANSWER_S = 300e-6
+# Enough to span several of those turns, which a short race can slip between and a long launch can hide.
+_CONTROLS_IN_DOUBT = 256
+_CONTROLS_WHEN_WARM = 32
 # A graph repeats a short call until this much time has passed, which drowns the events' own cost.
 _GRAPH_SPAN_US = 200.0
 _MOST_REPEATS = 32
@@ -59,6 +64,14 @@ class Track:
             for _ in range(_WARM_UP_FLUSHES):
                 self.flush()
 
+    def answers_promptly(self) -> bool:
+        stream = torch.cuda.current_stream()
+        stream.synchronize()
+        began = time.perf_counter()
+        _hold(1)
+        stream.synchronize()
+        return time.perf_counter() - began < _PROMPT_ANSWER_S
+
     def clocks_mhz(self) -> dict[str, int]:
         if time.monotonic() - self._clocks[0] > _CLOCK_READING_S:
             self._clocks = (time.monotonic(), self._read_clocks())
@@ -86,11 +99,13 @@ class EventTimer:
 
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
         self._track.warm_up()
+        control_us = [] if self._track.answers_promptly() else self._control_alone(_CONTROLS_IN_DOUBT)
         for position, run in enumerate(runs):
             if run not in self._runners:
                 at(position)
                 self._runners[run] = self._graphed(run) if self._warm else _Runner(run)
-        return self._time([self._runners[run] for run in runs], at)
+        samples = self._time([self._runners[run] for run in runs], at)
+        return replace(samples, control_us=[*control_us, *samples.control_us])
 
     def _time(self, runners: Sequence[_Runner], at: Callable[[int], None]) -> Samples:
         track = self._track
@@ -109,7 +124,8 @@ class EventTimer:
             if not runner.waits_for_card and not self._warm:
                 control_us.append(control.elapsed_time(start) * 1e3)
         if self._warm:
-            control_us = self._control_alone()
+            # There is no flush between its samples to serve as the control.
+            control_us = self._control_alone(_CONTROLS_WHEN_WARM)
         if len(control_us) >= 3:
             track.quiet_control_us = min(track.quiet_control_us, statistics.median(control_us))
         track.busy_at = time.monotonic()
@@ -141,10 +157,9 @@ class EventTimer:
             wait_us = max(_HEAD_START_US, 2 * min(host_us, runner.host_us + 2 * wait_us))
         runner.waits_for_card = True
 
-    def _control_alone(self) -> list[float]:
-        """Warm timing has no flush between its samples to serve as the control."""
+    def _control_alone(self, samples: int) -> list[float]:
         idle = EventTimer(self._track, None, warm=False)
-        return idle._time([_Runner(lambda: None)] * 32, lambda _: None).control_us
+        return idle._time([_Runner(lambda: None)] * samples, lambda _: None).control_us
 
     def _graphed(self, run: Run) -> _Runner:
         plain = _Runner(run)

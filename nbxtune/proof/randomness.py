@@ -32,10 +32,9 @@ def random_state() -> object:
 def rewinders(inputs: dict[str, Any]) -> Iterator[Callable[[], object]]:
     """For each generator among the inputs, what takes it back to where it is now."""
     for _, leaf in trees.leaves(inputs):
-        if isinstance(leaf, torch.Generator):
-            yield functools.partial(leaf.set_state, leaf.get_state())
-        elif isinstance(leaf, numpy.random.RandomState):
-            yield functools.partial(leaf.set_state, leaf.get_state())
+        if isinstance(leaf, torch.Generator | numpy.random.RandomState):
+            state: Any = leaf.get_state()
+            yield functools.partial(leaf.set_state, state)
         elif isinstance(leaf, numpy.random.Generator):
             yield functools.partial(setattr, leaf.bit_generator, "state", leaf.bit_generator.state)
         elif isinstance(leaf, random.Random):
