@@ -76,7 +76,6 @@ def test_a_program_is_captured_swept_and_served(project):
     assert "Capture it again" in project.run("certify", "--only", "gather_kernel", expect=2).err
 
 
-@pytest.mark.triton
 def test_a_tie_at_the_timed_launch_is_broken_on_the_smallest(project):
     project.write(
         "sizes.py",
@@ -103,6 +102,7 @@ def test_a_tie_at_the_timed_launch_is_broken_on_the_smallest(project):
     assert [entry["config"]["TWIN"] == entry["key"]["quick"] for entry in project.entries()] == [True] * 4
 
 
+@pytest.mark.triton
 def test_what_cannot_be_captured_is_named_and_the_program_runs_on(project):
     project.write(
         "odd.py",
