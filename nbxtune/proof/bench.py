@@ -14,6 +14,7 @@ from nbxtune.proof.allocations import Allocations
 from nbxtune.proof.arena import Arena, is_widened
 from nbxtune.proof.oracles import Judgement, Oracle
 from nbxtune.proof.poison import MARGIN_BYTES, Poison, as_bytes
+from nbxtune.proof.precedent import Precedent
 
 
 def bench_bytes(inputs: Iterable[tuple[int, torch.dtype]], output_elements: int) -> int:
@@ -44,7 +45,7 @@ class Bench:
         self._undo_allowed = arena.restorer(oracle.written, oracle.free)
         self._undo_seen = arena.restorer(oracle.written, ())
         self._seen_changed: set[str] = set()
-        self._precedent: tuple[dict[str, Any], Judgement] | None = None
+        self._precedent: Precedent | None = None
         self.repeats_agree = True
 
     @property
@@ -74,7 +75,7 @@ class Bench:
         differs = self._differences_from_a_repeat(outputs, allocations)
         wait()
         if self._precedent and differs is not None and not differs:
-            return self._precedent[1]
+            return self._precedent.judgement
         allocations.settle()
         judgement = self._judge(result, outputs, poison)
         if self._oracle.free:
@@ -100,33 +101,16 @@ class Bench:
         self, outputs: dict[str, Any], allocations: Allocations
     ) -> torch.Tensor | None:
         """Settles the usual case in one question, which is queued while the kernel runs."""
-        if not self._precedent or self._undo_allowed or (pairs := self._beside_precedent(outputs)) is None:
+        if not self._precedent or self._undo_allowed or (pairs := self._precedent.beside(outputs)) is None:
             return None
-        words = [(bitwise.bits(first), bitwise.bits(now)) for first, now in pairs]
-        return bitwise.any_differ([self.arena.words, *words, *allocations.margins()])
+        return bitwise.any_differ([self.arena.words, *pairs, *allocations.margins()])
 
     def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
-        """Most configs give the very same bits, which is quicker to see than a deviation."""
         if self._precedent:
-            pairs = self._beside_precedent(outputs)
-            if pairs is not None and all(bitwise.same_bits(*pair) for pair in pairs):
-                return self._precedent[1]
+            if self._precedent.is_repeated_by(outputs):
+                return self._precedent.judgement
             self.repeats_agree = False
         judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
         if not self._precedent and not judgement.exclusion:
-            self._precedent = trees.map_tensors(lambda output: output.detach().clone(), outputs), judgement
+            self._precedent = Precedent(outputs, judgement)
         return judgement
-
-    def _beside_precedent(self, outputs: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
-        """None if they differ in anything but their tensors' contents."""
-        first = self._precedent[0] if self._precedent else {}
-        if first.keys() != outputs.keys() or any(_form(first[n]) != _form(outputs[n]) for n in first):
-            return None
-        return [(tensor, outputs[n]) for n, tensor in first.items() if isinstance(tensor, torch.Tensor)]
-
-
-def _form(output: Any) -> object:
-    if isinstance(output, torch.Tensor):
-        return output.dtype, output.shape, output.device
-    # Any other object may hide tensors, and so is like no other.
-    return repr(output) if isinstance(output, int | float | str | None) else object()

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
+
+_Place: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]
+"""Sizes, strides and an offset."""
 
 # In fp64 this is 256 MiB, which bounds what a comparison needs beside the tensors themselves.
 PIECE_ELEMENTS = 2**25
@@ -45,20 +49,24 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def any_differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor | int]]) -> torch.Tensor | None:
     """Left on the device, so that nothing waits yet. None if they are large, or on several devices."""
-    starts = [0, *itertools.accumulate(one.numel() for one, _ in pairs)]
     device = pairs[0][0].device
-    if starts[-1] > 2 * PIECE_ELEMENTS or any(one.device != device for one, _ in pairs):
+    size, places = _side_by_side(*[(one.shape, one.stride()) for one, _ in pairs])
+    if size > 2 * PIECE_ELEMENTS or any(one.device != device for one, _ in pairs):
         return None
-    differs = torch.empty(starts[-1], dtype=torch.bool, device=device)
-    for (one, other), start in zip(pairs, starts, strict=False):
-        torch.ne(one, other, out=differs.as_strided(one.shape, _dense_strides(one), start))
+    differs = torch.empty(size, dtype=torch.bool, device=device)
+    for (one, other), place in zip(pairs, places, strict=True):
+        torch.ne(one, other, out=differs.as_strided(*place))
     return differs.any()
 
 
-def _dense_strides(tensor: torch.Tensor) -> list[int]:
-    """With the axes in the tensor's own order in memory."""
-    shape, own = tensor.shape, tensor.stride()
-    strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=own.__getitem__):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return strides
+@functools.lru_cache(16)
+def _side_by_side(*layouts: tuple[Sequence[int], Sequence[int]]) -> tuple[int, list[_Place]]:
+    """The size of a buffer that holds them all with no gap, each with its axes in their own order."""
+    size, places = 0, []
+    for shape, own in layouts:
+        strides, step = [0] * len(shape), 1
+        for axis in sorted(range(len(shape)), key=own.__getitem__):
+            strides[axis], step = step, step * max(shape[axis], 1)
+        places.append((tuple(shape), tuple(strides), size))
+        size += math.prod(shape)
+    return size, places

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,10 +22,17 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def random_state() -> object:
-    """Changes with every draw from a generator that `seed_everything` seeds."""
+def has_drawn_since(seed: int) -> bool:
+    """Whether any generator has moved since `seed_everything(seed)`. It moves them itself."""
+    reached = _whereabouts()
+    seed_everything(seed)
+    return reached != _whereabouts()
+
+
+def _whereabouts() -> object:
+    """A draw tells as much as numpy's whole state, which is slow to read."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return random.getstate(), pickle.dumps(numpy.random.get_state()), [s.numpy().tobytes() for s in states]
+    return random.random(), numpy.random.random(), [state.numpy().tobytes() for state in states]
 
 
 def rewinders(inputs: dict[str, Any]) -> Iterator[Callable[[], object]]:

@@ -20,7 +20,7 @@ from nbxtune.proof.arena import Arena
 from nbxtune.proof.bench import Bench, blank_inputs
 from nbxtune.proof.oracles import CheckOracle, Judgement, Oracle, ReferenceOracle
 from nbxtune.proof.poison import HUGE, NOT_A_NUMBER, ROUNDS, Poison
-from nbxtune.proof.randomness import random_state, rewinders, seed_everything
+from nbxtune.proof.randomness import has_drawn_since, rewinders, seed_everything
 from nbxtune.rules.slowness import Budget
 from nbxtune.workers.board import Board, Stage
 from nbxtune.workers.kernel_code import KernelCode
@@ -165,9 +165,8 @@ class LiveRuns:
             return agreement
         times_us: list[float] = []
         seed_everything(seed := self.subject.seed + _OTHER_DRAWS + 1)
-        before = random_state()
         oracle = oracle_of(functools.partial(_timed_reference, code, self._device, times_us), widened=True)
-        if random_state() != before:
+        if has_drawn_since(seed):
             self._rewinders.insert(0, functools.partial(seed_everything, seed))
         self.oracle_us = times_us[0]
         if not oracle.has_effect:
