@@ -48,6 +48,8 @@ class Race:
         self._sample = sample
         self._rng = rng
         self._samples: dict[int, list[float]] = {}
+        self._estimates: dict[int, Estimate] = {}
+        """Of all an entrant's samples so far. The card waits while these are worked out."""
         self._out: set[int] = set()
 
     def run(self, contenders: Collection[int], guests: Collection[int] = ()) -> Standings:
@@ -92,10 +94,10 @@ class Race:
                 self._out.add(entrant)
             else:
                 self._samples.setdefault(entrant, []).append(time_us)
+        self._estimates |= {e: Estimate.of(self._samples[e]) for e in set(order) - self._out}
 
     def _within(self, entrants: Collection[int], ratio: float) -> list[int]:
-        drawn = ((e, self._samples[e]) for e in entrants if e not in self._out)
-        times = {e: Estimate.of(samples).us if samples[1:] else samples[0] for e, samples in drawn}
+        times = {e: self._estimates[e].us for e in entrants if e not in self._out}
         best = min(times.values(), default=0.0)
         return sorted(
             (e for e in times if ratio == math.inf or times[e] <= ratio * best), key=times.__getitem__
@@ -108,7 +110,7 @@ class Race:
 
     def _spread(self, entrants: Collection[int]) -> float:
         """One sample's relative error, from the noise of them all. Infinite until that is known."""
-        estimates = [Estimate.of(self._samples[e]) for e in entrants if e not in self._out]
+        estimates = [self._estimates[e] for e in entrants if e not in self._out]
         if not estimates or min(estimate.samples for estimate in estimates) < 5:
             return math.inf
         return statistics.fmean(e.error_us * math.sqrt(e.samples) / max(e.us, 1e-3) for e in estimates)
