@@ -7,7 +7,9 @@ tell which trial the worker was at.
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import select
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 from nbxtune.workers.board import Board
 
 _GATHERING_S = 0.05
+_AWAKE_S = 0.005
 
 
 class BatchingConnection(Connection):
@@ -44,6 +47,15 @@ class BatchingConnection(Connection):
         request = super().recv()
         self._leaves_at = time.monotonic() + _GATHERING_S
         return request
+
+    def stay_awake(self) -> None:
+        """Until the next request comes, if it comes soon: a core that has slept is slow to start again."""
+        self.flush()
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        until = time.monotonic() + _AWAKE_S
+        while not poller.poll(0) and time.monotonic() < until:
+            os.sched_yield()
 
     def flush(self) -> None:
         if batch := self._batch.getvalue():

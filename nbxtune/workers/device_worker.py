@@ -6,7 +6,6 @@ import contextlib
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection
 
 from nbxtune.core import tuning
 from nbxtune.core.errors import CampaignError
@@ -20,6 +19,7 @@ from nbxtune.launch.binaries import Specialisation
 from nbxtune.launch.failures import classify
 from nbxtune.launch.interpreter import Unrehearsable
 from nbxtune.rules import slowness, swap
+from nbxtune.workers.batches import BatchingConnection
 from nbxtune.workers.board import Board, Stage
 from nbxtune.workers.captured_code import CapturedCode
 from nbxtune.workers.dry_runs import DryRuns
@@ -33,7 +33,7 @@ _SETUP_TIMEOUTS = 10
 _LEAST_SETUP_S = 300.0
 
 
-def serve(connection: Connection, board: Board, choice: DeviceChoice) -> None:
+def serve(connection: BatchingConnection, board: Board, choice: DeviceChoice) -> None:
     tuning.in_worker = True
     try:
         device = open_device(choice)
@@ -56,6 +56,8 @@ def serve(connection: Connection, board: Board, choice: DeviceChoice) -> None:
             ending = desk.failure(error)
         board.post(Stage.IDLE)
         connection.send(ending)
+        if choice.kind == "card":
+            connection.stay_awake()
 
 
 class _Desk:

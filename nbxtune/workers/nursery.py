@@ -24,6 +24,7 @@ from nbxtune.devices.discovery import DeviceChoice
 from nbxtune.workers import batches
 from nbxtune.workers.board import Board, Note, Stage
 from nbxtune.workers.machine import Role
+from nbxtune.workers.packing import RequestPacker
 
 _POLL_MS = 50
 _PATIENCE_S = 10.0
@@ -152,6 +153,7 @@ class Nursery:
 class Worker:
     def __init__(self, nursery: Nursery, pid: int, connection: Connection, board: Board) -> None:
         self._nursery, self._pid, self._connection, self._board = nursery, pid, connection, board
+        self._packer = RequestPacker()
         self._answers: deque[Any] = deque()
         self._batches_received = 0
         self._lost: WorkerLostError | None = None
@@ -159,7 +161,7 @@ class Worker:
     def send(self, message: object) -> None:
         # A worker that has died is found out by the next `receive`.
         with contextlib.suppress(OSError):
-            self._connection.send_bytes(pickle.dumps(message))
+            self._connection.send_bytes(self._packer.pack(message))
 
     def receive(self, give_up_at: float = float("inf")) -> Any:
         """Raises WorkerLostError once the worker is gone, by its own doing or for passing a deadline."""
