@@ -21,12 +21,18 @@ _STALL_RATIO, _STALL_US = 1.3, 8.0
 # The samples that each survivor has after a heat, and how far behind the leader it may then be at most.
 _HEATS = ((2, 1.2), (6, 1.07), (12, 1.03))
 _SURE_ERRORS = 3.0
+_FEWEST_FOR_A_SPREAD = 5
 _FINALISTS = 4
 _FINAL_SAMPLES = 24
 _FEWEST_FINAL_SAMPLES = 3
 # Where the heats were steady, the final needs only as many samples as bring its error down to this.
 _FINAL_ERROR = 0.004
 _STEADY_FINAL_SAMPLES = 12
+# On launches of some 10 us, a final alone leaves the pick 3% off on a key of one sweep in twenty.
+# So whoever may yet be that much faster than its winner, within so many errors, meets it in a run-off.
+_RUN_OFF_GAP, _RUN_OFF_ERRORS = 0.03, 2.5
+_RUN_OFF_RIVALS = 4
+_RUN_OFF_SAMPLES = 64
 # A guest this far behind is timed only to show the gain.
 _FAR_BEHIND = 1.2
 _SAMPLES_FAR_BEHIND = 8
@@ -50,6 +56,7 @@ class Race:
         self._samples: dict[int, list[float]] = {}
         self._estimates: dict[int, Estimate] = {}
         """Of all an entrant's samples so far. The card waits while these are worked out."""
+        self._fresh_from: dict[int, int] = {}
         self._out: set[int] = set()
 
     def run(self, contenders: Collection[int], guests: Collection[int] = ()) -> Standings:
@@ -62,22 +69,47 @@ class Race:
                 break
             self._draw({e: min(samples, self._enough(e)) - len(self._samples[e]) for e in alive})
             alive = self._within(alive, min(widest, self._doubt(alive)))
-        finals = self._final(alive[:_FINALISTS], guests)
+        finalists = list(dict.fromkeys([*alive[:_FINALISTS], *guests]))
+        self._draw({entrant: 1 for entrant in finalists if entrant not in self._samples})
+        self._fresh_from = {entrant: len(samples) for entrant, samples in self._samples.items()}
+        self._final(finalists, alive[:_FINALISTS])
+        self._run_off(contenders)
+        finals = self._finals()
         ranked = self._within(contenders, math.inf)
         order = sorted(ranked, key=lambda entrant: finals[entrant].us if entrant in finals else math.inf)
         return Standings(order, finals, self._samples)
 
-    def _final(self, ranked: Sequence[int], guests: Collection[int]) -> dict[int, Estimate]:
-        entrants = list(dict.fromkeys([*ranked, *guests]))
-        self._draw({entrant: 1 for entrant in entrants if entrant not in self._samples})
-        before = {entrant: len(self._samples[entrant]) for entrant in entrants if entrant not in self._out}
-        needed = math.ceil(min((self._spread(ranked) / _FINAL_ERROR) ** 2, _FINAL_SAMPLES))
+    def _final(self, finalists: Sequence[int], leaders: Sequence[int]) -> None:
+        first_us = {entrant: min(self._samples[entrant]) for entrant in finalists if entrant not in self._out}
+        needed = math.ceil(min((self._spread(leaders) / _FINAL_ERROR) ** 2, _FINAL_SAMPLES))
         most = max(_STEADY_FINAL_SAMPLES, needed)
-        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(most, self._enough(e))) for e in before}
-        first_us = {entrant: min(self._samples[entrant]) for entrant in before}
-        far_us = _FAR_BEHIND * min((first_us[e] for e in ranked if e in first_us), default=math.inf)
+        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(most, self._enough(e))) for e in first_us}
+        far_us = _FAR_BEHIND * min((first_us[e] for e in leaders if e in first_us), default=math.inf)
         self._draw({e: min(n, _SAMPLES_FAR_BEHIND) if first_us[e] > far_us else n for e, n in wanted.items()})
-        return {e: Estimate.of(self._samples[e][start:]) for e, start in before.items() if e not in self._out}
+
+    def _run_off(self, contenders: Collection[int]) -> None:
+        finals = {entrant: final.us for entrant, final in self._finals().items() if entrant in contenders}
+        if math.isinf(spread := self._spread(finals)):
+            return
+        winner = min(finals, key=finals.__getitem__)
+        # Not only finalists, so that one who was unlucky in a heat can come back.
+        leads = {
+            entrant: _possible_lead(own, self._estimates[winner], spread)
+            for entrant in contenders
+            if entrant != winner and entrant not in self._out
+            if (own := self._estimates[entrant]).samples >= _FEWEST_FOR_A_SPREAD
+        }
+        rivals = sorted((e for e in leads if leads[e] > _RUN_OFF_GAP), key=leads.__getitem__, reverse=True)
+        if rivals:
+            wanted = {e: min(_RUN_OFF_SAMPLES, self._enough(e)) for e in (winner, *rivals[:_RUN_OFF_RIVALS])}
+            self._draw({e: max(_FEWEST_FINAL_SAMPLES, n) - len(self._fresh(e)) for e, n in wanted.items()})
+
+    def _fresh(self, entrant: int) -> list[float]:
+        return self._samples[entrant][self._fresh_from[entrant] :]
+
+    def _finals(self) -> dict[int, Estimate]:
+        running = (entrant for entrant in self._fresh_from if entrant not in self._out)
+        return {entrant: Estimate.of(fresh) for entrant in running if (fresh := self._fresh(entrant))}
 
     def _enough(self, entrant: int) -> int:
         return max(2, math.ceil(_ENOUGH_US / max(min(self._samples[entrant]), 1.0)))
@@ -111,6 +143,12 @@ class Race:
     def _spread(self, entrants: Collection[int]) -> float:
         """One sample's relative error, from the noise of them all. Infinite until that is known."""
         estimates = [self._estimates[e] for e in entrants if e not in self._out]
-        if not estimates or min(estimate.samples for estimate in estimates) < 5:
+        if not estimates or min(estimate.samples for estimate in estimates) < _FEWEST_FOR_A_SPREAD:
             return math.inf
         return statistics.fmean(e.error_us * math.sqrt(e.samples) / max(e.us, 1e-3) for e in estimates)
+
+
+def _possible_lead(rival: Estimate, winner: Estimate, spread: float) -> float:
+    """The largest share by which the rival may in truth be faster."""
+    error = spread * math.sqrt(1 / rival.samples + 1 / winner.samples)
+    return winner.us / max(rival.us, 1e-3) - 1 + _RUN_OFF_ERRORS * error

@@ -59,9 +59,9 @@ def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
 def test_a_config_raced_against_itself_is_a_tie(recorded):
     times = min(filter(None, recorded["us"]), key=statistics.median)
     rng = random.Random(0)
-    races = [Race(lambda order: rng.choices(times, k=len(order)), rng) for _ in range(100)]
+    races = [Race(lambda order: rng.choices(times, k=len(order)), rng) for _ in range(1000)]
     finals = [race.run([0, 1], guests=[0, 1]).finals for race in races]
-    assert sum(one.beats(other) for one, other in map(dict.values, finals)) <= 2
+    assert sum(one.beats(other) for one, other in map(dict.values, finals)) <= 10
 
 
 def test_a_clear_gap_is_no_tie():
@@ -88,3 +88,13 @@ def test_the_race_is_interleaved_thrifty_and_judges_finalists_on_fresh_samples()
     assert standings.finals[49].us == pytest.approx(10.5, rel=0.01)
     assert len(standings.samples_us[40]) == 1 and asked[0] != sorted(asked[0])
     assert all(set(asked[-1][lap : lap + 2]) == {0, 49} for lap in range(0, len(asked[-1]), 2))
+
+
+def test_a_lone_good_config_is_found_among_noisy_launches():
+    def is_found(seed):
+        rng = random.Random(seed)
+        times = [10.0, *[10.35] * 7]
+        race = Race(lambda order: [times[entrant] * rng.gauss(1, 0.06) for entrant in order], rng)
+        return race.run(range(len(times))).order[0] == 0
+
+    assert sum(map(is_found, range(600))) >= 570
