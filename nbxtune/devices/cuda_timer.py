@@ -23,7 +23,8 @@ from nbxtune.devices.interface import Run
 _FLUSH_PER_L2_BYTE = 2
 _SMALLEST_FLUSH_BYTES = 32 * 2**20
 _CYCLES_PER_US = 2000
-_HEAD_START_US = 600.0
+_HEAD_START_US = 300.0
+_LEAST_RETAKE_WAIT_US = 600.0
 _ATTEMPTS = 4
 # After this long without work a card may have lowered its clocks.
 _IDLE_S = 0.25
@@ -134,7 +135,7 @@ class EventTimer:
 
     def _queue(self, runner: _Runner, marks: tuple[Any, Any, Any], stream: Any) -> None:
         control, start, end = marks
-        slow_host = _HEAD_START_US / 2 < runner.host_us < math.inf
+        slow_host = _HEAD_START_US < runner.host_us < math.inf
         wait_us = 1.5 * runner.host_us if slow_host and not runner.waits_for_card else 0.0
         for _ in range(_ATTEMPTS):
             began = time.perf_counter()
@@ -154,7 +155,7 @@ class EventTimer:
             runner.host_us = min(runner.host_us, host_us)
             if runner.waits_for_card or not control.query():
                 return
-            wait_us = max(_HEAD_START_US, 2 * min(host_us, runner.host_us + 2 * wait_us))
+            wait_us = max(_LEAST_RETAKE_WAIT_US, 2 * min(host_us, runner.host_us + 2 * wait_us))
         runner.waits_for_card = True
 
     def _control_alone(self, samples: int) -> list[float]:
