@@ -34,7 +34,7 @@ def main(folder):
         )
         print(f"{search}: {wall:.1f} s, {tried:,} candidates tried", flush=True)
     picks_alone = reference.write(folder, "picks-alone.json", convolutions({}))
-    for search, (geomean, worst) in reference.judged(
+    for search, (geomean, worst, _) in reference.judged(
         folder, picks_alone, picks, folder / "cache-exhaustive"
     ).items():
         print(f"{search}: {geomean:.4f} x the better pick's time (geomean), {worst:.4f} at worst")

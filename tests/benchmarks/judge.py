@@ -46,9 +46,14 @@ def launchable(run):
     return True
 
 
+def summary(regrets):
+    worst = max(regrets, key=regrets.get)
+    return statistics.geometric_mean(regrets.values()), regrets[worst], worst
+
+
 def main(campaign_file, picks_file):
     picks = json.loads(Path(picks_file).read_text())
-    regrets = {tuner: [] for tuner in picks}
+    regrets = {tuner: {} for tuner in picks}
     for name, kernel, shape, configs, grid, arguments in launches(
         json.loads(Path(campaign_file).read_text())
     ):
@@ -62,10 +67,9 @@ def main(campaign_file, picks_file):
                 close.append(config)
         times = trimmed_means([run(**config) for config in close], 120)
         for tuner, config in picked.items():
-            regrets[tuner].append(times[close.index(config)] / min(times))
-    print(
-        json.dumps({tuner: [statistics.geometric_mean(each), max(each)] for tuner, each in regrets.items()})
-    )
+            key = f"{label(name, shape)}, {min(times) * 1e3:.1f} us"
+            regrets[tuner][key] = times[close.index(config)] / min(times)
+    print(json.dumps({tuner: summary(by_key) for tuner, by_key in regrets.items()}))
 
 
 if __name__ == "__main__":

@@ -81,6 +81,6 @@ def picks_of(result):
 
 
 def judged(folder, campaign_file, picks, cache):
-    """Each tuner's regret as (geomean, worst)."""
+    """Each tuner's regret as (geomean, worst, the worst one's key)."""
     command = [sys.executable, HERE / "judge.py", campaign_file, write(folder, "picks.json", picks)]
     return timed(command, cache)[1]

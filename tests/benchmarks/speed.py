@@ -30,8 +30,9 @@ def main(folder, tuners):
     regrets = reference.judged(folder, campaign, picks, folder / f"cache-{next(iter(walls))}")
     print(f"\n{'tuner':10}{'wall':>9}{'over the fastest':>18}  regret: geomean, worst")
     for tuner, wall in walls.items():
-        geomean, worst = regrets[tuner]
-        print(f"{tuner:10}{wall:7.1f} s{wall / min(walls.values()):17.1f}x  {geomean:.4f}, {worst:.4f}")
+        geomean, worst, key = regrets[tuner]
+        ratio = wall / min(walls.values())
+        print(f"{tuner:10}{wall:7.1f} s{ratio:17.1f}x  {geomean:.4f}, {worst:.4f} ({key})")
 
 
 if __name__ == "__main__":
