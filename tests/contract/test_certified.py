@@ -73,6 +73,27 @@ def test_a_disturbed_key_is_timed_again_and_then_left_unstored(project):
     assert "not stored" in ran.lines("WINNER")[0] and not project.entries()
 
 
+RECOVERS_ONCE_NOTICED = """
+from nbxtune.runner.crew import Crew
+
+def say(self, tag, text, said=Crew.say):
+    if "timed again" in text:
+        json.dump({128: 100, 256: 200, "control": 10}, open("times.json", "w"))
+    said(self, tag, text)
+
+Crew.say = say
+"""
+
+
+def test_times_from_a_spell_of_throttling_choose_nothing(project):
+    set_times(project, {128: 400, 256: 300}, control=20)
+    card = FAKE_CARDS.format(names=["Card"]) + SCRIPTED_TIMER + RECOVERS_ONCE_NOTICED
+    ran = project.run("sweep", campaign(project, 128, 256), env=project.at_startup(card))
+    (noise,), (entry,) = ran.lines("NOISE"), project.entries()
+    assert "2.0 x its usual time" in noise
+    assert entry["config"] == {"BLOCK": 128} and entry["time_us"] == pytest.approx(100, abs=1)
+
+
 def test_a_slower_winner_is_flagged_and_one_that_the_default_beats_is_not_carried_over(project):
     set_times(project, {128: 100, 256: 200})
     project.run("sweep", campaign(project, 128, default={"BLOCK": 256}))
