@@ -74,7 +74,7 @@ class KeyPlan:
 @dataclass(frozen=True)
 class Rules:
     # On an H100, over the 179 keys of the bundled campaigns and the reference sweep, a winner's worst sample
-    # was at most 1.63 x the fastest sample of any config, and at most 0.22 x the oracle's time.
+    # was at most 1.76 x the fastest sample of any config, and at most 0.26 x the oracle's time.
     vs_best: float | None = 10.0
     # Its margin is wide because a reference may take a shortcut that its kernel cannot.
     vs_oracle: float | None = 1000.0
