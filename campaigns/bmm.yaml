@@ -3,6 +3,7 @@
 # One kernel serves them all. Its EVEN_K heuristic drops the masks along K wherever a candidate's
 # BLOCK_K divides K, so the same key races masked and unmasked loops.
 name: bmm
+search: auto
 
 kernels:
   half:

@@ -3,6 +3,7 @@
 # The host function builds TMA descriptors whose blocks come from the config. On an H100 the kernel decodes its
 # tiles to fp16. To compile its native path with no such card:  nbxtune plan campaigns/fp4.yaml --target sm_100
 name: fp4
+search: auto
 kernels:
   fp4_gemm:
     call: nbxtune.kernels.fp4:fp4_gemm

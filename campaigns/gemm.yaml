@@ -3,6 +3,7 @@
 # The host function has a `config` parameter, so it is handed each candidate. It needs that for split-K:
 # SPLIT_K decides the size of an fp32 buffer, and whether a second kernel runs. Both kernels are timed.
 name: gemm
+search: auto
 kernels:
   gemm:
     call: nbxtune.kernels.gemm:gemm

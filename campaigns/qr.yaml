@@ -3,6 +3,7 @@
 # One config serves two kernels, which alternate: one factors a panel of columns, and the other updates the
 # columns on its right in place. A QR is not unique, so a `check` stands where the reference would.
 name: qr
+search: auto
 kernels:
   qr:
     call: nbxtune.kernels.qr:qr

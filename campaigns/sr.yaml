@@ -3,6 +3,7 @@
 # An image is upscaled one tile at a time, so every layer is tuned at three tile sizes.
 # A layer that two models share is tuned once.
 name: sr
+search: auto
 
 kernels:
   conv2d:

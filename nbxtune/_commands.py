@@ -7,20 +7,25 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, cast, get_args
 
-from nbxtune.core.errors import UsageError
-from nbxtune.core.events import Listener, RunResult
-from nbxtune.core.keys import Config
-from nbxtune.core.units import parse_duration_s, parse_share
 from nbxtune.devices import discovery
-from nbxtune.store.settings import PathLike, absolute
+from nbxtune.model.errors import UsageError
+from nbxtune.model.events import Listener, RunResult
+from nbxtune.model.keys import Config
+from nbxtune.model.spec import SearchName
+from nbxtune.model.units import parse_duration_s, parse_share
+from nbxtune.store.settings import PathLike, absolute, directory
+from nbxtune.tuning.worker.preload import PRELOAD
+from nbxtune.tuning.worker.runtime import Runtime
 
 if TYPE_CHECKING:
-    from nbxtune.core.forecast import Forecast
-    from nbxtune.runner.sites import Site
-    from nbxtune.workers.nursery import Nursery
+    from nbxtune.executor.interface import Executor
+    from nbxtune.model.comparison import Comparison
+    from nbxtune.model.forecast import Forecast
+    from nbxtune.tuning.options import SweepOptions
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -39,6 +44,7 @@ def sweep(
     ray: bool | str | None = None,
     search: str | None = None,
     config: str | Config | None = None,
+    same_bits: bool = False,
     replay: PathLike | None = None,
     seed: int | None = None,
     verbose: bool = False,
@@ -53,17 +59,18 @@ def sweep(
     began = time.monotonic()
     if not (files := _files(campaigns)) and replay is None:
         raise UsageError("Name a campaign to sweep, as in: nbxtune sweep campaigns/sr.yaml")
-    if search not in (None, "exhaustive", "guided"):
-        raise UsageError(f"Unknown search {search!r}. Use exhaustive or guided.")
+    if search not in (None, *get_args(SearchName)):
+        raise UsageError(f"Unknown search {search!r}. Use one of {', '.join(get_args(SearchName))}.")
     budget_s = None if budget is None else _read("--budget", parse_duration_s, budget)
     if replay is not None and _address(ray):
         raise UsageError("--replay starts no workers, so it cannot run on Ray. Leave out --ray.")
     with contextlib.ExitStack() as stack:
-        site = None if replay is not None else stack.enter_context(_site(device, _address(ray)))
-        from nbxtune.runner import selection
-        from nbxtune.runner import sweep as runner
+        executor = None if replay is not None else stack.enter_context(_executor(device, _address(ray)))
+        from nbxtune.tuning import selection
+        from nbxtune.tuning.options import SweepOptions
+        from nbxtune.tuning.sweep import sweep
 
-        options = runner.SweepOptions(
+        options = SweepOptions(
             **_shared(store, out, only, seed, shard, ray),
             device=device,
             keep_going=keep_going,
@@ -71,11 +78,16 @@ def sweep(
             began=began,
             fresh=fresh,
             budget_s=budget_s,
-            search="guided" if search == "guided" else "exhaustive" if search else None,
+            search=cast(SearchName | None, search),
             config=selection.read_config(config) if isinstance(config, str) else config,
-            replay=None if replay is None else Path(replay),
+            same_bits=same_bits,
         )
-        return runner.sweep(files, options, site, stack.enter_context(_console(console, verbose)))
+        listener = stack.enter_context(_console(console, verbose))
+        if executor:
+            return sweep(files, options, executor, Runtime(), listener)
+        from nbxtune.tuning.replay import replay as replay_sweep
+
+        return replay_sweep(Path(replay or ""), files, options, listener)
 
 
 def certify(
@@ -96,10 +108,11 @@ def certify(
     """Proves and times this device's entries again, as `nbxtune certify` does. It reports as `sweep` does."""
     began = time.monotonic()
     share = _read("--max-slowdown", parse_share, max_slowdown)
-    with _site(device, _address(ray)) as site, _console(console, verbose) as listener:
-        from nbxtune.runner import certify as runner
+    with _executor(device, _address(ray)) as executor, _console(console, verbose) as listener:
+        from nbxtune.tuning.certify import certify
+        from nbxtune.tuning.options import CertifyOptions
 
-        options = runner.CertifyOptions(
+        options = CertifyOptions(
             **_shared(store, out, only, seed, shard, ray),
             device=device,
             keep_going=keep_going,
@@ -107,43 +120,91 @@ def certify(
             began=began,
             max_slowdown=share,
         )
-        return runner.certify(_files(campaigns), options, site, listener)
+        return certify(_files(campaigns), options, executor, Runtime(), listener)
 
 
 def plan(campaigns: Paths, *, target: str | None, only: Iterable[str], jobs: int | None) -> Forecast:
     from nbxtune.devices import targets
+    from nbxtune.executor.local import LocalExecutor
 
-    name = targets.known_name(target) if target else targets.USUAL_CARD
-    with _workers(discovery.DeviceChoice("offline", target=name)) as nursery:
-        from nbxtune.runner import planning
+    choice = discovery.DeviceChoice(
+        "offline", target=targets.known_name(target) if target else targets.USUAL_CARD
+    )
+    with contextlib.closing(LocalExecutor(choice, PRELOAD)) as node, _console(sys.stdout, False) as listener:
+        from nbxtune.tuning.options import SweepOptions
+        from nbxtune.tuning.plan import forecast
 
-        return planning.forecast(_files([campaigns]), tuple(only), nursery, jobs=jobs, compiling=bool(target))
+        options = SweepOptions(only=tuple(only), jobs=jobs)
+        return forecast(_files([campaigns]), options, node, listener, compiling=bool(target))
+
+
+def sweep_options(
+    *,
+    budget: str | float | None,
+    jobs: int | None,
+    store: PathLike | None = None,
+    only: Iterable[str] = (),
+    seed: int | None = None,
+    **others: Any,
+) -> SweepOptions:
+    """For `tune`. Refuses bad options, and a store that cannot be written, before the program runs."""
+    from nbxtune.store.store import Store
+    from nbxtune.tuning.options import SweepOptions
+
+    budget_s = None if budget is None else _read("--budget", parse_duration_s, budget)
+    shared = _shared(store, None, only, seed, None, None)
+    options = SweepOptions(**shared, budget_s=budget_s, jobs=jobs, **others)
+    Store(options.store or directory()).require_writable()
+    return options
+
+
+def sweep_briefly(file: Path, options: SweepOptions, console: TextIO | None, verbose: bool) -> RunResult:
+    """Sweeps as `tune` does: the budget starts now, and the console has no table of winners."""
+    options = replace(options, began=time.monotonic())
+    with _executor(options.device, None) as executor:
+        from nbxtune.report.console import BriefConsole, RunConsole
+        from nbxtune.tuning.sweep import sweep
+
+        kind = RunConsole if verbose else BriefConsole
+        with contextlib.closing(kind(console or sys.stdout, verbose=verbose)) as listener:
+            return sweep([file], options, executor, Runtime(), listener)
+
+
+def compare(
+    old: Path,
+    new: Path,
+    *,
+    out: Path | None,
+    device: str,
+    only: Iterable[str],
+    jobs: int | None,
+    seed: int | None,
+    console: TextIO,
+) -> Comparison:
+    with contextlib.ExitStack() as stack:
+        # All three import torch at once. Each is closed after its use, or else here.
+        closers = [stack.enter_context(contextlib.ExitStack()) for _ in range(3)]
+        executors = [(closer.enter_context(_executor(device, None)), closer.close) for closer in closers]
+        from nbxtune.tuning.compare import compare
+        from nbxtune.tuning.options import SweepOptions
+
+        options = SweepOptions(**_shared(None, out, only, seed, None, None), device=device, jobs=jobs)
+        listener = stack.enter_context(_console(console, False))
+        return compare(_files([old, new]), options, executors, Runtime(), listener)
 
 
 def _address(ray: bool | str | None) -> str | None:
     return "local" if ray is True else None if ray is None or ray is False else str(ray).strip() or "local"
 
 
-@contextlib.contextmanager
-def _site(device: str, ray_address: str | None) -> Iterator[Site]:
+def _executor(device: str, ray_address: str | None) -> contextlib.AbstractContextManager[Executor]:
     if ray_address:
-        from nbxtune.runner.cluster.site import Cluster
+        from nbxtune.executor.ray.cluster import RayExecutor
 
-        with contextlib.closing(Cluster(ray_address, device)) as cluster:
-            yield cluster
-    else:
-        with _workers(discovery.choose(device)) as nursery:
-            from nbxtune.runner.sites import ThisMachine
+        return contextlib.closing(RayExecutor(ray_address, device, PRELOAD))
+    from nbxtune.executor.local import LocalExecutor
 
-            yield ThisMachine(nursery)
-
-
-@contextlib.contextmanager
-def _workers(choice: discovery.DeviceChoice) -> Iterator[Nursery]:
-    from nbxtune.workers.nursery import Nursery
-
-    with contextlib.closing(Nursery(choice)) as nursery:
-        yield nursery
+    return contextlib.closing(LocalExecutor(discovery.choose(device), PRELOAD))
 
 
 @contextlib.contextmanager
@@ -167,7 +228,7 @@ def _shared(
     shard: object,
     ray: bool | str | None,
 ) -> dict[str, Any]:
-    from nbxtune.runner.shards import Shard
+    from nbxtune.tuning.shards import Shard
 
     return {
         "shard": None if shard is None else Shard.read(shard),

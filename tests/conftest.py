@@ -1,22 +1,40 @@
+import compileall
+import contextlib
 import importlib
 import os
 import signal
 
 import pytest
+from hypothesis import HealthCheck, settings
 
-from nbxtune.devices.discovery import card_is_present
+from nbxtune import _commands
+from nbxtune.devices.discovery import DeviceChoice, card_is_present
 from nbxtune.devices.host import usable_cores
-from tests.support import Project
+from nbxtune.executor.inline import InlineExecutor
+from tests.fake_device import FakeCards
+from tests.support import REPOSITORY, WARM_START, Project
 
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Property tests draw the same examples on every run, and a busy machine does not fail them.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     # For the tests that launch kernels themselves, as a worker does for a sweep.
-    importlib.import_module("nbxtune.launch.interpreter").mend_loop_bounds()
+    importlib.import_module("nbxtune.triton_adapter.interpreter").mend_loop_bounds()
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile these anew."""
+    for folder in (REPOSITORY / "nbxtune", WARM_START):
+        compileall.compile_dir(folder, quiet=2)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -39,3 +57,24 @@ def device():
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """Makes the `nbxtune` fixture's sweeps run on fake cards, with no process. Returns their settings."""
+    cards = FakeCards()
+
+    def executor(device, ray_address):
+        return contextlib.closing(InlineExecutor(DeviceChoice("card", cards=cards.chosen)))
+
+    monkeypatch.setattr(_commands, "_executor", executor)
+    monkeypatch.setattr(_commands, "Runtime", lambda: cards)
+    return cards
+
+
+@pytest.fixture
+def nbxtune(project, monkeypatch):
+    """`project.invoke`, with this process in the project's folder and using its store."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("NBXTUNE_STORE", str(project.store))
+    return project.invoke

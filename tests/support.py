@@ -1,21 +1,59 @@
 """Runs the real command in a scratch folder that holds the planted kernels."""
 
+import atexit
+import contextlib
+import functools
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import yaml
+from typer.testing import CliRunner
+
+from nbxtune.cli.app import app
+from tests.warm_start import stand_in
 
 REPOSITORY = Path(__file__).parent.parent
 PLANTED = REPOSITORY / "tests" / "planted"
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 COMMAND = [sys.executable, "-m", "nbxtune"]
+WARM_START = REPOSITORY / "tests" / "warm_start"
+
+
+@functools.cache
+def warm_start():
+    """Starts this process's `warm_start/server.py`. Returns the variable that makes a Python use it."""
+    folder = tempfile.TemporaryDirectory(prefix="nbxtune-tests-")
+    address = os.path.join(folder.name, "socket")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, "-u", WARM_START / "server.py", str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={
+                **os.environ,
+                "PYTHONPATH": "",
+                "NBXTUNE_TEST_FOLDER": " " * 1024,
+                # A thread pool does not survive a fork.
+                "OMP_NUM_THREADS": "1",
+                "OPENBLAS_NUM_THREADS": "1",
+            },
+            start_new_session=True,
+        )
+    atexit.register(folder.cleanup)
+    atexit.register(server.communicate)
+    return {stand_in.ADDRESS: address}
 
 
 @dataclass
@@ -64,9 +102,10 @@ class Project:
         self.folder = folder
         self.store = folder / "store"
         shutil.copytree(PLANTED, folder, dirs_exist_ok=True)
+        search_path = [str(REPOSITORY), str(WARM_START), os.environ.get("PYTHONPATH")]
         self.environment = {
             **{name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             "NBXTUNE_STORE": str(self.store),
             "NBXTUNE_TEST_FOLDER": str(folder),
         }
@@ -87,11 +126,12 @@ class Project:
         self.write(name, yaml.safe_dump(document, sort_keys=False))
         return name
 
-    def start(self, *arguments, command=COMMAND, env=None, cwd=None, **options):
+    def start(self, *arguments, command=COMMAND, env=None, cwd=None, cold=False, **options):
+        """Use `cold` where it matters how a program or the fork server starts, or whose child it is."""
         return subprocess.Popen(
             [*command, *map(str, arguments)],
             cwd=cwd or self.folder,
-            env={**self.environment, **(env or {})},
+            env={**self.environment, **({stand_in.ADDRESS: ""} if cold else warm_start()), **(env or {})},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         )
 
@@ -104,6 +144,15 @@ class Project:
         ran = Ran(process.returncode, out, err, options.get("cwd") or self.folder)
         assert ("Traceback" in ran.text) == raises, ran.text
         assert expect is None or raises or ran.code == expect, ran.text
+        return ran
+
+    def invoke(self, *arguments, expect=0):
+        """Like `run`, but the command's main process is this one, which saves starting Python."""
+        env = {"TRITON_INTERPRET": None, **self.environment, **warm_start()}
+        with contextlib.chdir(self.folder):
+            result = CliRunner().invoke(app, list(map(str, arguments)), env=env, catch_exceptions=False)
+        ran = Ran(result.exit_code, result.stdout, result.stderr, self.folder)
+        assert "Traceback" not in ran.text and expect in (None, ran.code), ran.text
         return ran
 
     def python(self, source, **options):
@@ -123,7 +172,7 @@ class Project:
         found = []
         for process in psutil.process_iter():
             try:
-                if process.environ().get("NBXTUNE_TEST_FOLDER") == str(self.folder):
+                if process.environ().get("NBXTUNE_TEST_FOLDER", "").rstrip() == str(self.folder):
                     found.append(process)
             except psutil.Error:
                 continue
@@ -131,6 +180,7 @@ class Project:
 
     def at_startup(self, source):
         """Code that every process of a command runs first, to stand in for what this machine lacks."""
+        source = textwrap.dedent(source) + "\n" + (WARM_START / "sitecustomize.py").read_text()
         folder = self.write("startup/sitecustomize.py", source).parent
         return {"PYTHONPATH": f"{folder}{os.pathsep}{self.environment['PYTHONPATH']}"}
 

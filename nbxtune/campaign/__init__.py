@@ -1,1 +1,1 @@
-"""Turns a campaign file into a typed plan."""
+"""Turns a campaign file into typed specs. Start at `load`."""

@@ -1,4 +1,4 @@
-"""Mappings whose lists multiply out, as the rows of `shapes` and the grids of `grid` do."""
+"""Expands a mapping of lists into all its combinations, for the rows of `shapes` and for `grid`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from itertools import chain, product
 from typing import Generic, TypeVar
 
 from nbxtune.campaign.document import Node
-from nbxtune.core.plan import Source
+from nbxtune.model.spec import Source
 
 _Cell = TypeVar("_Cell")
 
 
 @dataclass(frozen=True)
 class Axis(Generic[_Cell]):
-    """Names that vary together, and the values that they take."""
+    """One entry of the mapping: a name, or several that vary together, and the values that they take."""
 
     names: tuple[str, ...]
     choices: list[tuple[_Cell, ...]]
@@ -65,6 +65,6 @@ def combinations(axes: Sequence[Axis[_Cell]]) -> Iterator[dict[str, _Cell]]:
 
 
 def require_finite(name: str, value: object, source: Source) -> None:
-    """Shapes and configs are stored as JSON, which has no infinity and no NaN."""
+    """Refuses infinity and NaN, since shapes and configs are stored as JSON, which has neither."""
     if isinstance(value, float) and not math.isfinite(value):
         source.fail(f"{name} is {value}, which cannot be stored. Use a finite number.")

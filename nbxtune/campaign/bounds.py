@@ -1,7 +1,7 @@
-"""Ruling out whole ranges of sizes without trying each.
+"""Rules out whole ranges of sizes that cannot meet `where`, without trying each size.
 
-A sum or a product of sizes only rises with them, so its values at a range's two ends bound it. That settles
-conditions such as `M * N <= 2**30` and `M == N`, which would otherwise be searched size by size.
+A sum or a product of sizes never falls as they grow, so its values at a range's two ends bound it. That
+settles conditions such as `M * N <= 2**30` and `M == N`, which would otherwise be searched size by size.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Bucket, Shape
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.keys import Bucket, Shape
 
 
 def may_hold(expressions: Sequence[Expression], buckets: Mapping[str, Bucket], scope: Shape) -> bool:
-    """False only if no sizes in the buckets can meet all the expressions."""
+    """Returns False only if no sizes in the buckets can meet all the expressions."""
     lows = scope | {name: bucket.low for name, bucket in buckets.items()}
     highs = scope | {name: bucket.high for name, bucket in buckets.items()}
     for expression in expressions:
@@ -33,7 +33,7 @@ def may_hold(expressions: Sequence[Expression], buckets: Mapping[str, Bucket], s
 
 
 def narrowed(expressions: Sequence[Expression], name: str, bucket: Bucket, scope: Shape) -> Bucket | None:
-    """The part of one name's bucket that holds all its legal sizes."""
+    """Trims from both ends of a bucket the sizes that cannot meet the expressions. None: all of them."""
 
     def possible(low: int, high: int) -> bool:
         return may_hold(expressions, {name: Bucket(low, high)}, scope)
@@ -50,11 +50,11 @@ def narrowed(expressions: Sequence[Expression], name: str, bucket: Bucket, scope
 
 @lru_cache(maxsize=1024)
 def _inequalities(expression: Expression) -> tuple[tuple[Expression, Expression], ...]:
-    """Pairs of rising terms, of which the expression needs the first to be no greater than the second."""
+    """Finds the `a <= b` that the expression implies, where neither side falls as its names grow."""
     return tuple(
         (Expression.parse(ast.unparse(lesser)), Expression.parse(ast.unparse(greater)))
         for lesser, greater in _ordered_pairs(expression.tree)
-        if _rises(lesser) and _rises(greater)
+        if _is_monotonic(lesser) and _is_monotonic(greater)
     )
 
 
@@ -70,15 +70,15 @@ def _ordered_pairs(node: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
                 yield right, left
 
 
-def _rises(node: ast.expr) -> bool:
-    """Whether a term is never negative and never falls as its names, which are not negative, rise."""
+def _is_monotonic(node: ast.expr) -> bool:
+    """Tells whether a term is never negative and never falls as its names grow from 0."""
     match node:
         case ast.Name(id=name):
             return name != "null"
         case ast.Constant(value=int() | float()):
             return True
         case ast.BinOp(op=ast.Add() | ast.Mult() | ast.LShift()):
-            return _rises(node.left) and _rises(node.right)
+            return _is_monotonic(node.left) and _is_monotonic(node.right)
         case ast.BinOp(op=ast.Pow() | ast.Div() | ast.FloorDiv(), right=ast.Constant(value=int())):
-            return _rises(node.left)
+            return _is_monotonic(node.left)
     return False

@@ -1,30 +1,32 @@
-"""A kernel whose keys and inputs are recordings of a program's launches."""
+"""Reads a kernel that has `captured`: its keys and inputs are recordings of a program's launches."""
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nbxtune.campaign import formulas
 from nbxtune.campaign.candidates import require_candidates
+from nbxtune.campaign.document import Node
 from nbxtune.campaign.kernel import WrittenKernel
 from nbxtune.campaign.rows import Row
 from nbxtune.campaign.schema import CapturedFields
-from nbxtune.core.dtypes import dtype_name
-from nbxtune.core.keys import Key, Shape
-from nbxtune.core.plan import CodeRef, KernelPlan, KeyPlan, Problem
-from nbxtune.core.recording import NAME_IN_SHAPE
+from nbxtune.model.dtypes import dtype_name
+from nbxtune.model.keys import Bucket, Key, Shape, Value
+from nbxtune.model.spec import RECORDING, CodeRef, KernelSpec, KeySpec, Problem
 
-_RECORDED = ("call", "inputs", "dtype", "shapes", "buckets", "key")
+_RECORDED = ("call", "inputs", "dtype", "shapes", "key")
 
 
 @dataclass(frozen=True)
 class ExpandedCapture:
-    plan: KernelPlan
-    keys: tuple[KeyPlan, ...]
+    spec: KernelSpec
+    keys: tuple[KeySpec, ...]
 
-    def replan(self, key: Key, shape: Shape) -> KeyPlan | None:
+    def replan(self, key: Key, shape: Shape) -> KeySpec | None:
         return next((replace(each, key=key) for each in self.keys if each.key.identity == key.identity), None)
 
 
@@ -36,31 +38,60 @@ class CapturedKernel(WrittenKernel):
 
     def expand(self) -> ExpandedCapture:
         node = self.node.at("captured")
-        folder = self._plan.campaign_file.parent / self._captured.folder
+        folder = self._spec.campaign_file.parent / self._captured.folder
         if not folder.is_dir():
             node.at("folder").fail(
                 f"there is no folder {folder}. Keep it beside the campaign, or capture again."
             )
-        keys: dict[str, KeyPlan] = {}
+        keys: dict[str, KeySpec] = {}
         for index, written in enumerate(self._captured.keys):
             for name in written.recordings:
                 if not os.path.isfile(folder / f"{name}.json"):
                     node.at("keys", index).fail(f"{folder} has no recording {name}. Capture again.")
-            key = Key(self._plan.name, dtype_name(written.dtype) or written.dtype, tuple(written.key.items()))
+            parts = tuple(
+                (name, self._part(name, value, node.at("keys", index))) for name, value in written.key.items()
+            )
+            key = Key(self._spec.name, dtype_name(written.dtype) or written.dtype, parts)
             if key.identity in keys:
                 node.at("keys", index).fail(f"the key {key.sizes!r} is repeated. Keep only one.")
             scope = {**written.key, "dtype": key.dtype}
-            if all(formulas.evaluate(condition, scope) for condition in self._plan.shape_conditions):
+            if all(formulas.evaluate(condition, scope) for condition in self._spec.shape_conditions):
                 timed, *others = (
-                    Problem({**written.key, NAME_IN_SHAPE: name}, key.dtype, None)
+                    Problem(
+                        {**written.key, **self._sizes_in(folder, name, written.key), RECORDING: name},
+                        key.dtype,
+                        None,
+                    )
                     for name in written.recordings
                 )
-                keys[key.identity] = KeyPlan(key, timed, tuple(others))
+                keys[key.identity] = KeySpec(key, timed, tuple(others), calls=written.calls or 1)
         if not keys:
-            self.node.at("where").fail(f"`where` leaves no key for {self._plan.name}. Loosen it.")
-        plan = replace(self._plan, configs=self._configs.expand(), captured=folder)
-        require_candidates(plan, (each.timed for each in keys.values()))
-        return ExpandedCapture(plan, tuple(keys.values()))
+            self.node.at("where").fail(f"`where` leaves no key for {self._spec.name}. Loosen it.")
+        spec = replace(self._spec, configs=self._configs.expand(), captured=folder)
+        require_candidates(spec, (each.timed for each in keys.values()))
+        for each in keys.values():
+            formulas.flops_of(spec, each.timed)
+        return ExpandedCapture(spec, tuple(keys.values()))
+
+    def _part(self, name: str, value: Value, node: Node) -> Value | Bucket:
+        if name not in self._bucket_rules:
+            return value
+        if type(value) is not int:
+            node.fail(f"{name} is bucketed, and {value!r} is no whole number. Remove its bucket.")
+        try:
+            return self._bucket_rules[name].bucket(value)
+        except ValueError as error:
+            node.fail(f"for {name}, {error}")
+
+    def _sizes_in(self, folder: Path, recording: str, names: Collection[str]) -> Shape:
+        """Reads the bucketed sizes from a recording, since each of a key's recordings has its own."""
+        if not (bucketed := [name for name in names if name in self._bucket_rules]):
+            return {}
+        try:
+            arguments = json.loads((folder / f"{recording}.json").read_bytes())["arguments"]
+            return {name: arguments[name] for name in bucketed if type(arguments.get(name)) is int}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            self.node.at("captured").fail(f"the recording {recording} in {folder} is damaged. Capture again.")
 
     def _read_dtypes(self) -> list[str]:
         return [dtype_name(written.dtype) or written.dtype for written in self._captured.keys]
@@ -69,6 +100,11 @@ class CapturedKernel(WrittenKernel):
         for field in _RECORDED:
             if getattr(self._fields, field) is not None:
                 self.node.at(field).fail(f"`captured` stands in for `{field}`. Keep only one of them.")
+        if self._fields.invariant:
+            self.node.at("invariant").fail(
+                "`invariant` needs inputs of any size, and recordings have only their own. Tune this kernel "
+                "through a `call`, or use `same_bits`."
+            )
         return []
 
     def _read_shape_names(self) -> Collection[str]:

@@ -1,4 +1,4 @@
-"""The names of a shape that are computed from its other names."""
+"""Computes the names of a shape that are expressions of its other names, as in `N: 4 * K`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from graphlib import CycleError, TopologicalSorter
 
 from nbxtune.campaign.axes import require_finite
 from nbxtune.campaign.formulas import Formula, as_whole, evaluate
-from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Shape
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.keys import Shape
 
 
 class Derivation:
+    """The derived names of one shape, with their expressions."""
+
     def __init__(self, formulas: Mapping[str, Formula]) -> None:
         needs = {name: sorted(formula.expression.names) for name, formula in formulas.items()}
         try:
@@ -22,7 +24,7 @@ class Derivation:
                 f"{cycle[0]} is defined by itself ({' -> '.join(cycle)}). Give one of these names a value."
             )
         self.formulas = {name: formulas[name] for name in order if name in formulas}
-        """Each comes after those that it uses."""
+        """In the order of evaluation: each comes after those that it uses."""
         self.signature = frozenset((name, formula.expression) for name, formula in formulas.items())
         self._inlined: dict[Expression, Formula] = {}
 
@@ -30,7 +32,7 @@ class Derivation:
         return Derivation({name: formula for name, formula in self.formulas.items() if name not in names})
 
     def complete(self, shape: Shape, dtype: str) -> Shape:
-        """The shape with every derived name computed anew."""
+        """Returns the shape with every derived name computed again."""
         scope: Shape = {**shape, "dtype": dtype}
         for name, formula in self.formulas.items():
             scope[name] = as_whole(evaluate(formula, scope))
@@ -38,16 +40,16 @@ class Derivation:
         del scope["dtype"]
         return scope
 
-    def feeding(self, names: Iterable[str]) -> set[str]:
-        """These names, and all that they are computed from."""
+    def with_dependencies(self, names: Iterable[str]) -> set[str]:
+        """Returns these names, and all that they are computed from."""
         found = set(names)
         for name, formula in reversed(self.formulas.items()):
             if name in found:
                 found |= formula.expression.names
         return found
 
-    def following(self, names: Iterable[str]) -> set[str]:
-        """These names, and all that are computed from them."""
+    def with_dependents(self, names: Iterable[str]) -> set[str]:
+        """Returns these names, and all that are computed from them."""
         found = set(names)
         for name, formula in self.formulas.items():
             if found & formula.expression.names:
@@ -55,7 +57,7 @@ class Derivation:
         return found
 
     def inline(self, formula: Formula) -> Formula:
-        """The formula in terms of names that are not derived."""
+        """Replaces each derived name in the formula with its expression."""
         written = formula.expression
         if written not in self._inlined:
             expression = written

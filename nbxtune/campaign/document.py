@@ -1,4 +1,4 @@
-"""A YAML or JSON file as a tree that remembers its lines.
+"""Parses a YAML or JSON file into a tree whose nodes know their line numbers.
 
 The tree is built from the parser's events, because PyYAML's own loader reads scalars as YAML 1.1, lets a
 repeated field win silently, and puts no bound on aliases or nesting.
@@ -6,7 +6,7 @@ repeated field win silently, and puts no bound on aliases or nesting.
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 import yaml
 
 from nbxtune.campaign.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES
-from nbxtune.core.errors import did_you_mean
-from nbxtune.core.keys import Value
-from nbxtune.core.plan import Source
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.keys import Value
+from nbxtune.model.spec import Source
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WORDS: dict[str, Value] = {
@@ -34,7 +34,7 @@ _NON_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _LONGEST_NUMBER = 64
 _SPACING = re.compile("(?:^|(?<=[-:,]))[ \xa0]+", re.MULTILINE)
 _TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} deep. Flatten them."
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_FENCE = re.compile("```|~~~")
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class Node:
     source: Source
     """For a mapping's entry, the line of its name."""
     size: int = 1
+    """How many values it holds, itself included. With `depth`, it says what an alias to it costs."""
     depth: int = 0
 
     def at(self, *path: str | int) -> Node:
-        """The nearest node on a path. Missing steps are skipped, since a lone value may stand for a list."""
+        """Follows a path as far as it exists. A missing step is skipped: a value may stand for a list."""
         node = self
         for step in path:
             if isinstance(node.value, dict) and isinstance(step, str):
@@ -99,29 +100,33 @@ def parse_document(file: Path, content: bytes) -> Node:
     try:
         return _TreeBuilder(file, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
+        _refuse_markdown_fence(file, text)
         _fail_on_syntax(file, text, error)
 
 
 def _decode(file: Path, content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         Source(file, line).fail("this is not UTF-8 or UTF-16 text. Save the campaign as UTF-8.")
-    if control := _CONTROL_CHARACTER.search(text):
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
         Source(file, text.count("\n", 0, control.start()) + 1).fail(
             f"{control[0]!r} is a control character. Remove it, and check that this is a text file."
         )
     # Text pasted from a web page often has no-break spaces where YAML needs plain ones.
     return _SPACING.sub(lambda spaces: " " * len(spaces[0]), text) if "\xa0" in text else text
+
+
+def _refuse_markdown_fence(file: Path, text: str) -> None:
+    # A fence that is indented further than the top level may be part of a block of text.
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), start=1) if line.strip()]
+    margin = min((len(line) - len(line.lstrip()) for _, line in lines), default=0)
+    for number, line in lines:
+        if fence := _FENCE.match(line, margin):
+            Source(file, number).fail(
+                f"{fence[0]} is a Markdown code fence, not YAML. Keep only what is between the fences."
+            )
 
 
 def _fail_on_syntax(file: Path, text: str, error: yaml.MarkedYAMLError) -> NoReturn:
@@ -142,7 +147,7 @@ def _fail_on_syntax(file: Path, text: str, error: yaml.MarkedYAMLError) -> NoRet
 
 
 def _scalar(text: str) -> Value:
-    """As in YAML 1.2, with underscores allowed between digits."""
+    """Reads an unquoted scalar as YAML 1.2 does, but allows underscores between digits."""
     if text in _WORDS:
         return _WORDS[text]
     if len(text) > _LONGEST_NUMBER:

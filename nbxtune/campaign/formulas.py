@@ -1,20 +1,24 @@
-"""Expressions that know where they were written, and the line between an expression and a bare word."""
+"""Parses and evaluates a campaign's expressions, with errors that name their line.
+
+It also decides whether a string is an expression, such as `4 * K`, or plain text, such as `relu`.
+"""
 
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 from nbxtune.campaign.limits import MAX_SIZE
-from nbxtune.core.dtypes import dtype_name
-from nbxtune.core.errors import did_you_mean
-from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Value, describe
-from nbxtune.core.plan import Condition, Source
+from nbxtune.model.dtypes import dtype_name
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.keys import Value, describe
+from nbxtune.model.spec import Condition, KernelSpec, Problem, Source
 
 Formula: TypeAlias = Condition
-"""An expression with its source, whatever it computes."""
+"""An expression with the line that it was written on. It need not be true or false."""
 
 _CONSTANT_WORDS = frozenset({"None", "True", "False", "null", "true", "false"})
 
@@ -33,8 +37,20 @@ def evaluate(formula: Formula, scope: Mapping[str, object]) -> Any:
         formula.source.fail(f"{values_used(formula, scope)}{error}")
 
 
+def flops_of(spec: KernelSpec, problem: Problem) -> float:
+    """Returns 0 if the campaign gives no `flops`."""
+    if spec.flops is None:
+        return 0
+    flops = evaluate(spec.flops, scope := {**problem.shape, "dtype": problem.dtype})
+    if type(flops) not in (int, float) or not 0 <= flops < math.inf:
+        spec.flops.source.fail(
+            f"{values_used(spec.flops, scope)}`flops` is {flops!r}. Write a count, such as 2 * M * N * K."
+        )
+    return float(flops)
+
+
 def values_used(formula: Formula, scope: Mapping[str, object]) -> str:
-    """The opening of a message about a formula's result."""
+    """Returns the start of a message about a formula's result, such as "at M=513, "."""
     used = {name: value for name, value in scope.items() if name in formula.expression.names}
     return f"at {describe(used)}, " if used else ""
 
@@ -49,16 +65,17 @@ def require_names(formula: Formula, known: Collection[str]) -> None:
 
 
 def is_word(text: str, names: Collection[str]) -> bool:
-    """Whether a string stands for itself, because it is one word and no name."""
+    """Tells whether a string is plain text: a single word that is not one of `names`."""
     if text in names or text in _CONSTANT_WORDS:
         return False
     return text.isidentifier() or (text.startswith("torch.") and dtype_name(text) is not None)
 
 
 def refuse_near_miss(word: str, names: Iterable[str], source: Source, likeness: float) -> None:
+    """Fails if a word is so like one of the names that it is probably a typo."""
     for name in names:
         if name.lower() == word.lower() or difflib.SequenceMatcher(a=name, b=word).ratio() >= likeness:
-            refuse_word(word, [name], source, "is nearly one")
+            refuse_word(word, [name], source, "looks like a typo for one")
 
 
 def refuse_word(word: str, names: Iterable[str], source: Source, reason: str) -> NoReturn:
@@ -67,7 +84,7 @@ def refuse_word(word: str, names: Iterable[str], source: Source, reason: str) ->
 
 
 def read_value(written: Value, names: Collection[str], source: Source) -> Value | Formula:
-    """A value that is no bare word. An expression that names nothing is worked out at once."""
+    """Reads a value that is not plain text. An expression without names is evaluated at once."""
     if not isinstance(written, str):
         return written
     formula = parse(written, source)
@@ -76,7 +93,7 @@ def read_value(written: Value, names: Collection[str], source: Source) -> Value 
 
 
 def as_whole(value: Value) -> Value:
-    """`1e3` and `M / 2` are floats, but are meant as sizes."""
+    """Turns a whole float into an int, since `1e3` and `M / 2` are meant as sizes."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < MAX_SIZE else value
 
 

@@ -1,4 +1,4 @@
-"""`inputs` as a mapping: from what is written to the tensors and scalars of one shape."""
+"""Reads a declared `inputs` mapping, and works out its tensors and scalars for each shape."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from nbxtune.campaign.axes import require_identifier
 from nbxtune.campaign.document import Node
 from nbxtune.campaign.formulas import Formula
 from nbxtune.campaign.schema import Input, RandInt, TensorFields
-from nbxtune.core.dtypes import DTYPES, dtype_name
-from nbxtune.core.errors import did_you_mean
-from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Shape, Value
-from nbxtune.core.plan import Fill, Layout, Source, TensorInput
+from nbxtune.model.dtypes import DTYPES, dtype_name
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.keys import Shape, Value
+from nbxtune.model.spec import Fill, Layout, Source, TensorInput
 
 _Term: TypeAlias = Value | Formula
 _NEAR_MISS_LIKENESS = 0.65
@@ -38,7 +38,7 @@ class DeclaredInputs:
         """The names that tensors' dimensions are, or are computed from."""
         self._inputs: dict[str, _Tensor | _Term] = {}
         self._row_names = shape_names
-        # An input may use those before it, but a shape's name comes first: `M: M` is usual.
+        # An input may use earlier inputs. Where a name is both, as in `M: M`, the shape's is meant.
         self._known = dict.fromkeys([*shape_names, "dtype"])
         for name, value in written.items():
             entry = node.at(name)
@@ -56,6 +56,7 @@ class DeclaredInputs:
         self.shape_names -= {"dtype", *self.own_names}
 
     def at(self, shape: Shape, dtype: str) -> dict[str, TensorInput | Value]:
+        """Returns the inputs for one shape."""
         scope: dict[str, TensorInput | Value] = {**shape, "dtype": dtype}
         made: dict[str, TensorInput | Value] = {}
         for name, declared in self._inputs.items():
@@ -67,6 +68,7 @@ class DeclaredInputs:
         return made
 
     def size_sources(self) -> dict[str, list[tuple[str, int]]]:
+        """Maps each of the shape's names to the (input, axis) pairs whose size is exactly that name."""
         sources: dict[str, list[tuple[str, int]]] = {}
         for name, declared in self._inputs.items():
             for axis, term in enumerate(declared.dimensions if isinstance(declared, _Tensor) else ()):
@@ -75,7 +77,7 @@ class DeclaredInputs:
         return sources
 
     def with_dimensions_written_out(self, formula: Formula) -> Formula:
-        """The formula with each `x.shape[i]` in terms of the shape's names."""
+        """Rewrites each `x.shape[i]` in the formula in terms of the shape's names."""
         dimensions: dict[str, Expression] = {}
         scalars: dict[str, Expression] = {}
         try:
@@ -92,7 +94,7 @@ class DeclaredInputs:
             formula.source.fail(f"with the inputs' dimensions written into `{formula.expression}`, {error}")
 
     def canonical(self) -> list[object]:
-        """JSON data that is the same for every spelling of the same inputs."""
+        """Returns JSON data that is the same for every spelling of the same inputs."""
         return [[name, _canonical(declared)] for name, declared in self._inputs.items()]
 
     def _read_term(self, written: Value, source: Source) -> _Term:
@@ -142,7 +144,10 @@ class DeclaredInputs:
 def _canonical(term: _Tensor | _Term) -> object:
     if isinstance(term, _Tensor):
         terms = (term.dimensions, [term.dtype], term.bounds)
-        return [term.fill, term.layout, *([_canonical(each) for each in group] for group in terms)]
+        # A 5-d input has its own name here, so that older entries, proven on a 4-d tensor, go stale.
+        is_5d = term.layout == "channels_last" and len(term.dimensions) == 5
+        layout = "channels_last_3d" if is_5d else term.layout
+        return [term.fill, layout, *([_canonical(each) for each in group] for group in terms)]
     return term.expression.canonical if isinstance(term, Formula) else ascii(term)
 
 

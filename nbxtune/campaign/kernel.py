@@ -1,4 +1,4 @@
-"""One kernel of a campaign: its fields checked against each other, and turned into a plan."""
+"""Checks the fields of one kernel against each other, and turns them into its spec and its keys."""
 
 from __future__ import annotations
 
@@ -14,46 +14,51 @@ from nbxtune.campaign.code_refs import read_code_ref
 from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.document import Node
 from nbxtune.campaign.inputs import DeclaredInputs
+from nbxtune.campaign.invariance import Anchors
 from nbxtune.campaign.keying import KeyMaker
-from nbxtune.campaign.rows import Listed, Row, read_bucket_rules
+from nbxtune.campaign.rows import ListedShape, Row, read_bucket_rules
 from nbxtune.campaign.schema import KernelFields
 from nbxtune.campaign.sizes import SizeSearch
-from nbxtune.core.dtypes import DTYPES, dtype_name
-from nbxtune.core.errors import did_you_mean
-from nbxtune.core.keys import Key, Shape, digest
-from nbxtune.core.plan import CodeRef, Condition, KernelPlan, KeyPlan, Rules
+from nbxtune.model.dtypes import DTYPES, dtype_name
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.keys import Key, Shape, digest
+from nbxtune.model.spec import CodeRef, Condition, KernelSpec, KeySpec, Rules
 
 
 class Expanded(Protocol):
+    """A kernel with all its keys listed. `replan` makes the spec of a stored key, listed or not."""
+
     @property
-    def plan(self) -> KernelPlan: ...
+    def spec(self) -> KernelSpec: ...
     @property
-    def keys(self) -> tuple[KeyPlan, ...]: ...
-    def replan(self, key: Key, shape: Shape) -> KeyPlan | None: ...
+    def keys(self) -> tuple[KeySpec, ...]: ...
+    def replan(self, key: Key, shape: Shape) -> KeySpec | None: ...
 
 
 @dataclass(frozen=True)
 class _ExpandedKernel:
-    plan: KernelPlan
-    keys: tuple[KeyPlan, ...]
+    spec: KernelSpec
+    keys: tuple[KeySpec, ...]
     _maker: KeyMaker
-    _listed: Sequence[Listed]
+    _listed: Sequence[ListedShape]
+    _anchors: Anchors | None
 
-    def replan(self, key: Key, shape: Shape) -> KeyPlan | None:
-        if self.plan.check and not self.plan.tolerance.keys() & {"*", key.dtype}:
+    def replan(self, key: Key, shape: Shape) -> KeySpec | None:
+        if self.spec.check and not self.spec.tolerance.keys() & {"*", key.dtype}:
             return None
         listed = self._by_identity.get(key.identity)
         if listed and listed.timed.shape == shape:
             return replace(listed, key=key)
-        return self._maker.replan(key, shape, self._listed)
+        key_spec = self._maker.replan(key, shape, self._listed)
+        return self._anchors.added_to(key_spec) if key_spec and self._anchors else key_spec
 
     @cached_property
-    def _by_identity(self) -> dict[str, KeyPlan]:
+    def _by_identity(self) -> dict[str, KeySpec]:
         return {each.key.identity: each for each in self.keys}
 
 
 class WrittenKernel:
-    """Reads and counts on construction. Nothing is multiplied out until `expand`."""
+    """A kernel as the campaign has it. It only counts shapes and configs, so limits apply before `expand`."""
 
     def __init__(self, name: str, fields: KernelFields, node: Node, rules: Rules) -> None:
         self.node = node
@@ -68,42 +73,52 @@ class WrittenKernel:
             if isinstance(fields.inputs, dict)
             else None
         )
-        self._plan = self._read_plan(rules)
+        self._spec = self._read_spec(rules)
         self._key_names = self._read_key_names()
         self._check_rows()
         self.shape_count = len(self._dtypes) * sum(count_combinations(row.axes) for row in self._rows)
         self.config_count = self._configs.count
+        self.is_exhaustive = self._spec.search == "exhaustive"
 
     def expand(self) -> Expanded:
-        plan = self._plan
-        search = SizeSearch(plan.shape_conditions)
+        spec = self._spec
+        search = SizeSearch(spec.shape_conditions)
         sizes = self._size_names()
         listed = [
             each for dtype in self._dtypes for row in self._rows for each in row.listed(dtype, sizes, search)
         ]
         if not listed:
-            conditions = " and ".join(f"`{condition.expression}`" for condition in plan.shape_conditions)
-            plan.shape_conditions[0].source.fail(
-                f"`where` leaves no shape for {plan.name}: none meets {conditions}. "
+            conditions = " and ".join(f"`{condition.expression}`" for condition in spec.shape_conditions)
+            spec.shape_conditions[0].source.fail(
+                f"`where` leaves no shape for {spec.name}: none meets {conditions}. "
                 "Loosen it, or list a shape that does."
             )
-        maker = KeyMaker(plan.name, self.node, self._key_names, self._bucket_rules, self._inputs, search)
-        keys = tuple(maker.plan(key, timed, others) for key, (timed, *others) in maker.group(listed).items())
-        plan = replace(
-            plan,
+        maker = KeyMaker(spec.name, self.node, self._key_names, self._bucket_rules, self._inputs, search)
+        groups = maker.group(listed)
+        keys = tuple(maker.spec(key, timed, others) for key, (timed, *others) in groups.items())
+        if anchors := Anchors(spec.invariant, maker, groups) if spec.invariant else None:
+            spec = replace(spec, anchors_digest=anchors.digest)
+            keys = tuple(filter(None, map(anchors.added_to, keys)))
+        spec = replace(
+            spec,
             configs=self._configs.expand(),
             inputs_digest=self._inputs_digest(listed),
-            shape_conditions=_in_key_names(plan.shape_conditions, listed, keys),
+            shape_conditions=_in_key_names(spec.shape_conditions, listed, keys),
             open_conditions=self._open_conditions(listed, keys),
         )
-        require_candidates(plan, (key.timed for key in keys))
-        return _ExpandedKernel(plan, keys, maker, listed)
+        require_candidates(spec, (key.timed for key in keys))
+        for key in keys:
+            formulas.flops_of(spec, key.timed)
+        return _ExpandedKernel(spec, keys, maker, listed, anchors)
 
-    def _open_conditions(self, listed: Sequence[Listed], keys: Sequence[KeyPlan]) -> tuple[Condition, ...]:
+    def _open_conditions(
+        self, listed: Sequence[ListedShape], keys: Sequence[KeySpec]
+    ) -> tuple[Condition, ...]:
+        """Returns the conditions on configs that use a size outside the key. Serving must check them."""
         if self._key_names is None:
             return ()
         outside = set(self._shape_names).difference(self._key_names)
-        conditions = _in_key_names(self._plan.config_conditions, listed, keys)
+        conditions = _in_key_names(self._spec.config_conditions, listed, keys)
         return tuple(condition for condition in conditions if condition.expression.names & outside)
 
     def _read_dtypes(self) -> list[str]:
@@ -127,15 +142,19 @@ class WrittenKernel:
             node.fail(f"{name} has nothing to be proven against. Add a `reference`, or else a `check`.")
         return call
 
-    def _read_plan(self, rules: Rules) -> KernelPlan:
+    def _read_spec(self, rules: Rules) -> KernelSpec:
         name, fields, node = self._name, self._fields, self.node
         call = self._read_call()
         if fields.reference is not None and fields.check is not None:
             node.at("check").fail("`check` replaces `reference`, but both are given. Keep only one.")
+        if fields.kernel is None and self._configs.is_auto:
+            node.at("grid").fail(
+                "`grid: auto` reads the kernel's source. Name the @triton.jit function as `kernel`."
+            )
         if fields.kernel is None and not self._configs.count:
             node.fail(f"{name} has no configs to try. Add a `grid` or `configs`, or an autotuned `kernel`.")
         shape_conditions, config_conditions = self._read_conditions()
-        return KernelPlan(
+        return KernelSpec(
             name=name,
             source=node.source,
             campaign_file=node.source.file.resolve(),
@@ -147,16 +166,29 @@ class WrittenKernel:
             baseline=self._code("baseline"),
             make_inputs=self._code("inputs"),
             tolerance=self._read_tolerance(),
+            values=fields.values or "varied",
+            auto_grid=self._configs.is_auto,
             parameter_sources=self._configs.sources,
             config_conditions=config_conditions,
             shape_conditions=shape_conditions,
-            default=fields.default,
+            default={**fields.default} if isinstance(fields.default, dict) else None,
+            make_defaults=self._code("default"),
             key_readers=self._read_key_readers(),
             size_sources=self._inputs.size_sources() if self._inputs else {},
             timing=fields.timing or "cold",
-            search=fields.search or "exhaustive",
+            search=fields.search or ("auto" if self._configs.is_auto else "exhaustive"),
             deterministic=bool(fields.deterministic),
+            same_bits=bool(fields.same_bits),
+            invariant=tuple(dict.fromkeys(fields.invariant or ())),
+            flops=self._read_flops(),
         )
+
+    def _read_flops(self) -> Condition | None:
+        if self._fields.flops is None:
+            return None
+        formula = formulas.parse(str(self._fields.flops), self.node.at("flops").source)
+        formulas.require_names(formula, [*self._shape_names, "dtype"])
+        return formula
 
     def _code(self, field: str) -> CodeRef | None:
         written = getattr(self._fields, field)
@@ -182,7 +214,7 @@ class WrittenKernel:
         return tolerance
 
     def _read_conditions(self) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
-        """Those on shapes, and those on configs."""
+        """Splits `where` into the conditions on shapes, and those on configs."""
         on_shapes: list[Condition] = []
         on_configs: list[Condition] = []
         for index, text in enumerate(self._fields.where or ()):
@@ -194,7 +226,7 @@ class WrittenKernel:
                     f"`{tensor}` is not a dimension of a declared input. Write it with the shape's names."
                 )
             names = condition.expression.names
-            if self._configs.count:
+            if self._configs.count and not self._configs.is_auto:
                 formulas.require_names(condition, [*self._shape_names, *sorted(self._configs.tuned), "dtype"])
             for name in sorted(names & self._configs.tuned & self._shape_names):
                 condition.source.fail(f"{name} is both a shape's name and a tuned parameter. Rename one.")
@@ -234,11 +266,11 @@ class WrittenKernel:
         return {*self._bucket_rules, *(self._inputs.size_names if self._inputs else ())}
 
     def _check_rows(self) -> None:
-        plan = self._plan
-        shared = [*(self._inputs.formulas if self._inputs else ()), *plan.shape_conditions]
+        spec = self._spec
+        shared = [*(self._inputs.formulas if self._inputs else ()), *spec.shape_conditions]
         needed = {name: each for each in shared for name in sorted(each.expression.names & self._shape_names)}
         numbers = self._size_names().union(
-            *(each.expression.arithmetic_names for each in (*shared, *plan.config_conditions))
+            *(each.expression.arithmetic_names for each in (*shared, *spec.config_conditions))
         )
         for row in self._rows:
             for name, formula in needed.items():
@@ -248,11 +280,13 @@ class WrittenKernel:
                     )
             row.require_numbers(numbers.union(*(each.expression.arithmetic_names for each in row.formulas)))
 
-    def _inputs_digest(self, listed: Sequence[Listed]) -> str:
+    def _inputs_digest(self, listed: Sequence[ListedShape]) -> str:
         derived = set()
         for derivation in {each.derivation for each in listed}:
-            # A function is handed every name.
-            used = derivation.feeding(self._inputs.shape_names if self._inputs else derivation.formulas)
+            # A function that makes the inputs is given every name, so all of them count.
+            used = derivation.with_dependencies(
+                self._inputs.shape_names if self._inputs else derivation.formulas
+            )
             derived |= {
                 (name, each.expression.canonical)
                 for name, each in derivation.formulas.items()
@@ -262,11 +296,11 @@ class WrittenKernel:
 
 
 def _in_key_names(
-    conditions: Sequence[Condition], listed: Sequence[Listed], keys: Sequence[KeyPlan]
+    conditions: Sequence[Condition], listed: Sequence[ListedShape], keys: Sequence[KeySpec]
 ) -> tuple[Condition, ...]:
-    """The conditions for a lookup, which may be given only a key's names.
+    """Rewrites conditions in the key's names, which may be all that a lookup is given.
 
-    Any other name's expression is written out, provided that every listed shape has the same one.
+    Any other name is replaced by its expression, provided that every listed shape has the same one.
     """
     if not conditions:
         return ()

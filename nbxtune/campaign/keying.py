@@ -1,4 +1,4 @@
-"""From listed shapes to keys, each with the shape that it is timed at and the shapes that prove it."""
+"""Groups the listed shapes into keys, and picks the shapes that each key is timed and proven at."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.document import Node
 from nbxtune.campaign.formulas import as_size
 from nbxtune.campaign.inputs import DeclaredInputs
-from nbxtune.campaign.rows import Listed
+from nbxtune.campaign.rows import ListedShape
 from nbxtune.campaign.sizes import SizeSearch, ragged_sizes, vectorised_sizes
-from nbxtune.core.buckets import BucketRule
-from nbxtune.core.keys import Bucket, Key, Shape, Value
-from nbxtune.core.plan import KeyPlan, Problem
+from nbxtune.model.buckets import BucketRule
+from nbxtune.model.keys import Bucket, Key, Shape, Value
+from nbxtune.model.spec import KeySpec, Problem
 
-_MOST_LISTED_PROVEN = 16
+_MAX_LISTED_PROVEN = 16
 
 
 @dataclass(frozen=True)
@@ -30,32 +30,33 @@ class KeyMaker:
     inputs: DeclaredInputs | None
     search: SizeSearch
 
-    def group(self, shapes: Iterable[Listed]) -> dict[Key, list[Listed]]:
-        """The listed shapes under their keys, each list with its largest first."""
+    def group(self, shapes: Iterable[ListedShape]) -> dict[Key, list[ListedShape]]:
+        """Groups the listed shapes by key, with the largest of each group first."""
         first_spelling: dict[object, Key] = {}
-        groups: dict[Key, list[Listed]] = defaultdict(list)
+        groups: dict[Key, list[ListedShape]] = defaultdict(list)
         for listed in shapes:
             key = self._key(listed)
             groups[first_spelling.setdefault((key.dtype, frozenset(key.parts)), key)].append(listed)
         _refuse_overlaps(groups)
-        return {key: sorted(group, key=self._bulk, reverse=True) for key, group in groups.items()}
+        return {key: sorted(group, key=self._volume, reverse=True) for key, group in groups.items()}
 
-    def plan(self, key: Key, timed: Listed, others: Iterable[Listed]) -> KeyPlan:
+    def spec(self, key: Key, timed: ListedShape, others: Iterable[ListedShape]) -> KeySpec:
+        """Picks the shapes that prove a key: its buckets' ends, ragged sizes, and other listed shapes."""
         buckets = buckets_of(key)
         shapes = [timed.shape]
         if buckets:
             lowest = {name: bucket.low for name, bucket in buckets.items()}
             highest = {name: bucket.high for name, bucket in buckets.items()}
-            # Sizes that always move together would hide a kernel that takes one for another.
+            # Sizes that always move together would hide a kernel that mixes two of them up.
             crossed = [highest | {name: low} for name, low in lowest.items() if len(buckets) > 1]
             for aims in (lowest, highest, ragged_sizes(buckets), *crossed, vectorised_sizes(buckets)):
                 shapes.append(self.nearest_legal(aims, buckets, timed) or timed.shape)
-                self._require_held(key, shapes[-1], timed)
+                self._require_exact_parts(key, shapes[-1], timed)
         others = list(others)
         variants = {_variant(timed, buckets): timed}
         for listed in others:
             variants.setdefault(_variant(listed, buckets), listed)
-        shapes += [listed.shape for listed in (*variants.values(), *others[:_MOST_LISTED_PROVEN])]
+        shapes += [listed.shape for listed in (*variants.values(), *others[:_MAX_LISTED_PROVEN])]
         distinct: dict[object, Shape] = {}
         for shape in shapes:
             distinct.setdefault(frozenset(shape.items()), shape)
@@ -63,36 +64,37 @@ class KeyMaker:
             Problem(shape, key.dtype, self.inputs.at(shape, key.dtype) if self.inputs else None)
             for shape in distinct.values()
         )
-        return KeyPlan(key, first, tuple(rest))
+        return KeySpec(key, first, tuple(rest))
 
     def nearest_legal(
-        self, aims: Mapping[str, int], buckets: Mapping[str, Bucket], at: Listed
+        self, aims: Mapping[str, int], buckets: Mapping[str, Bucket], at: ListedShape
     ) -> Shape | None:
+        """Returns the shape `at` with its bucketed sizes moved as near to `aims` as `where` allows."""
         sizes = self.search.nearest(aims, buckets, at.derivation, {**at.shape, "dtype": at.dtype})
         return None if sizes is None else at.derivation.complete(at.shape | sizes, at.dtype)
 
-    def idle_names(self, bucketed: Iterable[str], derivation: Derivation) -> list[str]:
-        """The bucketed names whose other sizes would give the very same inputs, and so prove nothing."""
+    def unused_names(self, bucketed: Iterable[str], derivation: Derivation) -> list[str]:
+        """Lists the bucketed names that no input depends on. Varying them would prove nothing."""
         if self.inputs is None:
             return []
-        used = derivation.feeding(self.inputs.shape_names)
+        used = derivation.with_dependencies(self.inputs.shape_names)
         return [name for name in bucketed if name not in used]
 
-    def replan(self, key: Key, shape: Shape, listed: Sequence[Listed]) -> KeyPlan | None:
-        """The plan of a stored key, whose buckets and sizes need not be listed any more."""
+    def replan(self, key: Key, shape: Shape, listed: Sequence[ListedShape]) -> KeySpec | None:
+        """Makes the spec of a stored key, whose buckets and sizes need not be listed any more."""
         buckets = buckets_of(key)
-        timed = self._adopt(key, shape, listed)
-        if timed is None or self.idle_names(buckets, timed.derivation) or not key.holds(timed.shape):
+        timed = self._match_row(key, shape, listed)
+        if timed is None or self.unused_names(buckets, timed.derivation) or not key.holds(timed.shape):
             return None
         aims = {name: size for name in buckets if isinstance(size := timed.shape[name], int)}
         legal = self.nearest_legal(aims, buckets, timed)
         if legal is None:
             return None
         others = [each for each in listed if each.dtype == key.dtype and key.holds(each.shape)]
-        return self.plan(key, replace(timed, shape=legal), others)
+        return self.spec(key, replace(timed, shape=legal), others)
 
-    def _adopt(self, key: Key, shape: Shape, listed: Sequence[Listed]) -> Listed | None:
-        """The stored shape with the expressions of the row that fits it best."""
+    def _match_row(self, key: Key, shape: Shape, listed: Sequence[ListedShape]) -> ListedShape | None:
+        """Gives a stored shape the expressions of the row that fits it best."""
         fixed = dict(key.parts)
         needed = {name for condition in self.search.conditions for name in condition.expression.names}
         fits = []
@@ -102,8 +104,10 @@ class KeyMaker:
             wanted = needed.union(
                 self.inputs.shape_names if self.inputs else model.shape, derivation.formulas
             )
-            if derivation.feeding(wanted) <= {*shape, *derivation.formulas, "dtype"}:
-                fits.append(Listed(derivation.complete(shape, key.dtype), key.dtype, derivation, model.row))
+            if derivation.with_dependencies(wanted) <= {*shape, *derivation.formulas, "dtype"}:
+                fits.append(
+                    ListedShape(derivation.complete(shape, key.dtype), key.dtype, derivation, model.row)
+                )
         # Where a row with an expression and a row without both explain the shape, the expression is safer.
         return max(
             fits,
@@ -115,21 +119,21 @@ class KeyMaker:
             default=None,
         )
 
-    def _key(self, listed: Listed) -> Key:
+    def _key(self, listed: ListedShape) -> Key:
         bucketed = [name for name in listed.shape if name in self.rules]
-        for name in self.idle_names(bucketed, listed.derivation):
+        for name in self.unused_names(bucketed, listed.derivation):
             self.node.at("buckets", name).fail(
                 f"{name} is bucketed, but no input depends on it, so its other sizes cannot be proven. "
                 f"Use {name} in `inputs`, or bucket a name that they use."
             )
         names = self.key_names
         if names is None:
-            # A name that follows a bucketed one has no single value in the key.
-            varying = listed.derivation.following(bucketed)
+            # A name that is computed from a bucketed one has no single value in the key.
+            varying = listed.derivation.with_dependents(bucketed)
             names = [name for name in listed.shape if name in self.rules or name not in varying]
         return Key(self.kernel, listed.dtype, tuple((name, self._part(name, listed)) for name in names))
 
-    def _part(self, name: str, listed: Listed) -> Value | Bucket:
+    def _part(self, name: str, listed: ListedShape) -> Value | Bucket:
         value = listed.shape[name]
         if name not in self.rules:
             return value
@@ -141,15 +145,17 @@ class KeyMaker:
         except ValueError as error:
             source.fail(f"for {name}, {error}")
 
-    def _bulk(self, listed: Listed) -> tuple[int, int]:
+    def _volume(self, listed: ListedShape) -> tuple[int, int]:
+        """Orders shapes by the product of their bucketed sizes, and then of all their sizes."""
         sizes = {name: max(size, 1) for name, size in listed.shape.items() if type(size) is int}
         return math.prod(sizes[name] for name in self.rules if name in sizes), math.prod(sizes.values())
 
-    def _require_held(self, key: Key, shape: Shape, timed: Listed) -> None:
+    def _require_exact_parts(self, key: Key, shape: Shape, timed: ListedShape) -> None:
+        """Fails if moving a bucketed size has changed a name that is exact in the key."""
         for name, part in key.parts:
             if not isinstance(part, Bucket) and shape[name] != part:
                 self.node.at("key").fail(
-                    f"{name} is exact in the key, but it follows a bucketed name "
+                    f"{name} is exact in the key, but it is computed from a bucketed name "
                     f"(`{timed.derivation.formulas[name].expression}`), so the key would be true at one size "
                     f"only. Leave {name} out of `key`, or bucket it too."
                 )
@@ -159,9 +165,9 @@ def buckets_of(key: Key) -> dict[str, Bucket]:
     return {name: part for name, part in key.parts if isinstance(part, Bucket)}
 
 
-def _variant(listed: Listed, buckets: Mapping[str, Bucket]) -> object:
-    """What sets a listed shape apart from others in its key, other than its place in the buckets."""
-    varying = listed.derivation.following(buckets)
+def _variant(listed: ListedShape, buckets: Mapping[str, Bucket]) -> object:
+    """Returns what tells a listed shape from others in its key, apart from its bucketed sizes."""
+    varying = listed.derivation.with_dependents(buckets)
     formulas = listed.derivation.formulas
     return frozenset(
         (name, formulas[name].expression if name in varying and name in formulas else value)
@@ -170,8 +176,12 @@ def _variant(listed: Listed, buckets: Mapping[str, Bucket]) -> object:
     )
 
 
-def _refuse_overlaps(groups: Mapping[Key, Sequence[Listed]]) -> None:
-    """A name has one bucket rule, so only keys with different names can meet, and only in equal parts."""
+def _refuse_overlaps(groups: Mapping[Key, Sequence[ListedShape]]) -> None:
+    """Fails if one launch could belong to two keys.
+
+    A name has one bucket rule, so that takes two keys with different names, and equal values for those that
+    they share.
+    """
     by_names: dict[frozenset[str], list[Key]] = defaultdict(list)
     for key in groups:
         by_names[frozenset(dict(key.parts))].append(key)
@@ -183,9 +193,9 @@ def _refuse_overlaps(groups: Mapping[Key, Sequence[Listed]]) -> None:
         shared = names & other_names
         earlier = {projected(key, shared): key for key in keys}
         for key in other_keys:
-            if rival := earlier.get(projected(key, shared)):
+            if other := earlier.get(projected(key, shared)):
                 groups[key][0].row.source.fail(
-                    f"the key {key.sizes!r} overlaps {rival.sizes!r} from line "
-                    f"{groups[rival][0].row.source.line}, so a launch could belong to both. "
+                    f"the key {key.sizes!r} overlaps {other.sizes!r} from line "
+                    f"{groups[other][0].row.source.line}, so a launch could belong to both. "
                     "Give the rows the same names, or list the key's names in `key`."
                 )

@@ -1,6 +1,6 @@
-"""Campaign files to plans. Every mistake is a `CampaignError` that starts with the file and the line.
+"""Loads campaign files as specs. Every mistake is a `CampaignError` that starts with the file and the line.
 
-`load_campaigns` gives the keys that the files list. `load_key` gives the plan of one stored key, listed or
+`load_campaigns` gives the keys that the files list. `load_key` gives the spec of one stored key, listed or
 not; a file is parsed once however many of its keys are asked for, and again only when it changes.
 """
 
@@ -19,14 +19,14 @@ from nbxtune.campaign.captured import CapturedKernel
 from nbxtune.campaign.code_refs import read_code_ref
 from nbxtune.campaign.document import Node, parse_document, read_bytes
 from nbxtune.campaign.kernel import Expanded, WrittenKernel
-from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES
+from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES, MAX_UNLISTED_CONFIGS
 from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields, validate
-from nbxtune.core.errors import CampaignError
-from nbxtune.core.keys import Key, Shape
-from nbxtune.core.plan import Campaign, KernelPlan, KeyPlan, Rules, Source
+from nbxtune.model.errors import CampaignError
+from nbxtune.model.keys import Key, Shape
+from nbxtune.model.spec import Campaign, KernelSpec, KeySpec, Rules, Source
 
-# A rehearsal that gives one field of a pair sets the kernel's other one aside.
-_RIVALS = {"grid": "configs", "configs": "grid", "reference": "check", "check": "reference"}
+# A rehearsal that gives one field of a pair also drops the kernel's value for the other.
+_ALTERNATIVES = {"grid": "configs", "configs": "grid", "reference": "check", "check": "reference"}
 
 
 class _Loaded(NamedTuple):
@@ -52,25 +52,25 @@ def load_campaigns(paths: Sequence[Path], *, rehearsal: bool) -> tuple[Campaign,
             )
         for kernel_name, kernel in kernels.items():
             if earlier := kernel_sources.get(kernel_name):
-                kernel.plan.source.fail(
+                kernel.spec.source.fail(
                     f"{earlier.file}:{earlier.line} also has a kernel known as {kernel_name!r}. Rename one."
                 )
-            kernel_sources[kernel_name] = kernel.plan.source
-        campaigns[name] = Campaign(name, file, tuple((each.plan, each.keys) for each in kernels.values()))
+            kernel_sources[kernel_name] = kernel.spec.source
+        campaigns[name] = Campaign(name, file, tuple((each.spec, each.keys) for each in kernels.values()))
     return tuple(campaigns.values())
 
 
 def load_key(
     file: Path, kernel: str, key: Key, shape: Shape, *, rehearsal: bool
-) -> tuple[KernelPlan, KeyPlan] | None:
-    """The plan that proves a stored key again. `kernel` is `campaign/kernel`; `shape` is the one timed.
+) -> tuple[KernelSpec, KeySpec] | None:
+    """Returns the specs to certify a stored key with. `kernel` is `campaign/kernel`; `shape` was timed.
 
-    None if the campaign cannot prove it any more: the kernel is gone, the shape lacks a name that is
-    needed, no input depends on a bucketed name, or `where` allows no size in the key.
+    It returns None if the campaign cannot prove the key any more: the kernel is gone, the shape lacks a name
+    that is needed, no input depends on a bucketed name, or `where` allows no size in the key.
     """
     expanded = _load_once(file, file.resolve(), read_bytes(file), rehearsal).kernels.get(kernel)
-    key_plan = expanded.replan(key, shape) if expanded else None
-    return (expanded.plan, key_plan) if expanded and key_plan else None
+    key_spec = expanded.replan(key, shape) if expanded else None
+    return (expanded.spec, key_spec) if expanded and key_spec else None
 
 
 @lru_cache(maxsize=32)
@@ -95,14 +95,14 @@ def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
         real[full_name] = _read_kernel(full_name, written, fields, node, rules)
         if written.rehearsal:
             changed, node = _rehearsed(written, written.rehearsal, node)
-            with _blaming_rehearsal(node):
+            with _mentioning_rehearsal(node):
                 rehearsed[full_name] = _read_kernel(full_name, changed, fields, node, rules)
     _refuse_beyond_limits(real.values())
     _refuse_beyond_limits((real | rehearsed).values())
     # Both are expanded, so that a laptop finds the mistakes that would stop a run on a GPU.
     kernels = {full_name: kernel.expand() for full_name, kernel in real.items()}
     for full_name, kernel in rehearsed.items():
-        with _blaming_rehearsal(kernel.node):
+        with _mentioning_rehearsal(kernel.node):
             expanded = kernel.expand()
         if rehearsal:
             kernels[full_name] = expanded
@@ -110,8 +110,8 @@ def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
 
 
 @contextmanager
-def _blaming_rehearsal(kernel: Node) -> Iterator[None]:
-    """The line at fault may be one of the kernel's own, and right until the rehearsal replaces others."""
+def _mentioning_rehearsal(kernel: Node) -> Iterator[None]:
+    """Adds to an error that the rehearsal was applied, since the line at fault may be fine without it."""
     try:
         yield
     except CampaignError as error:
@@ -138,8 +138,9 @@ def _read_kernel(
 
 
 def _rehearsed(kernel: KernelWithRehearsal, rehearsal: KernelFields, node: Node) -> tuple[KernelFields, Node]:
+    """Returns the kernel's fields and node with those of its `rehearsal` put in."""
     given = {field: getattr(rehearsal, field) for field in rehearsal.model_fields_set}
-    displaced = {rival: None for field, rival in _RIVALS.items() if given.get(field) is not None}
+    displaced = {other: None for field, other in _ALTERNATIVES.items() if given.get(field) is not None}
     entries = node.entries | node.at("rehearsal").entries
     return kernel.model_copy(update=displaced | given), replace(node, value=entries)
 
@@ -163,16 +164,18 @@ def _read_rules(fields: RuleFields, node: Node, rehearsal: bool) -> Rules:
 
 
 def _refuse_beyond_limits(kernels: Iterable[WrittenKernel]) -> None:
-    shapes = configs = 0
+    shapes = configs = listed = 0
     for kernel in kernels:
         shapes, configs = shapes + kernel.shape_count, configs + kernel.config_count
-        for count, limit, noun, field in (
-            (shapes, MAX_SHAPES, "shapes", "shapes"),
-            (configs, MAX_CONFIGS, "configs", "grid"),
+        listed += kernel.config_count * kernel.is_exhaustive
+        for count, limit, noun, field, other_way in (
+            (shapes, MAX_SHAPES, "shapes", "shapes", "split the campaign"),
+            (listed, MAX_CONFIGS, "configs", "grid", "set `search: auto`"),
+            (configs, MAX_UNLISTED_CONFIGS, "configs", "grid", "split the campaign"),
         ):
             if count > limit:
                 total = f"{count:,}" if count < 10**18 else "more than 10^18"
                 kernel.node.at(field).fail(
                     f"this brings the campaign to {total} {noun}, over the limit of {limit:,}. "
-                    "List fewer values, or split the campaign."
+                    f"List fewer values, or {other_way}."
                 )

@@ -1,4 +1,4 @@
-"""`shapes` and `buckets`: from the rows as written to the shapes that they list."""
+"""Reads `buckets`, and expands the rows of `shapes` into single shapes."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from nbxtune.campaign.formulas import Formula
 from nbxtune.campaign.limits import MAX_SHAPES
 from nbxtune.campaign.schema import BucketFields, ShapeValue, Span, StepRule
 from nbxtune.campaign.sizes import SizeSearch
-from nbxtune.core.buckets import BucketRule, Edges, Fine, Pow2, Step
-from nbxtune.core.keys import Bucket, Shape, Value
-from nbxtune.core.plan import Source
+from nbxtune.model.buckets import BucketRule, Edges, Fine, Pow2, Step
+from nbxtune.model.keys import Bucket, Shape, Value
+from nbxtune.model.spec import Source
 
 _WrittenRow: TypeAlias = Mapping[str, Sequence[Value | Span | list[Value | Span]]]
 _Cell: TypeAlias = Value | Formula | Bucket
-"""A bucket stands for its highest legal size."""
+"""One value of a name. A bucket, which comes from a range, means its highest size that `where` allows."""
 
 _RESERVED = {
     "dtype": "Set the kernel's `dtype`, or use a name such as out_dtype.",
@@ -32,13 +32,13 @@ _NEAR_MISS_LIKENESS = 0.8
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedShape:
     """One shape of a row, at one dtype."""
 
     shape: Shape
     dtype: str
     derivation: Derivation
-    """Leaves out bucketed names: a key holds all their sizes, however the listed one was worked out."""
+    """The row's expressions, except for bucketed names: those must take every size in their bucket."""
     row: Row
 
 
@@ -75,14 +75,14 @@ class Row:
         self.axes = [self._read_axis(axis) for axis in axes]
 
     def require_numbers(self, names: Collection[str]) -> None:
-        """A bare word where a number is needed is a misspelt name, not text."""
+        """Fails if one of these names is given text, which is most likely a misspelt name."""
         for name, (word, source) in self._words.items():
             if name in names:
                 others = [other for other in self.sources if other != name]
                 formulas.refuse_word(word, others, source, f"{name} has to be a number")
 
-    def listed(self, dtype: str, size_names: Collection[str], search: SizeSearch) -> Iterator[Listed]:
-        """The row's shapes that meet the shape conditions."""
+    def listed(self, dtype: str, size_names: Collection[str], search: SizeSearch) -> Iterator[ListedShape]:
+        """Yields the row's shapes that `where` allows."""
         derivations: dict[object, tuple[Derivation, Derivation]] = {}
         for cells in combinations(self.axes):
             shape: Shape = dict.fromkeys(cells)
@@ -100,12 +100,12 @@ class Row:
             whole, unbucketed = derivations[pattern]
             if spans:
                 tops = {name: span.high for name, span in spans.items()}
-                # With no legal size the tops stay, and are refused below with the reason, if there is one.
+                # If `where` allows no size, keep the highest. The check below drops it, or reports an error.
                 shape |= search.nearest(tops, spans, whole, {**shape, "dtype": dtype}) or {}
             shape = whole.complete(shape, dtype)
             scope = {**shape, "dtype": dtype}
             if all(formulas.evaluate(condition, scope) for condition in search.conditions):
-                yield Listed(shape, dtype, unbucketed, self)
+                yield ListedShape(shape, dtype, unbucketed, self)
 
     def _read_axis(self, axis: Axis[Value | Span]) -> Axis[_Cell]:
         choices: list[tuple[_Cell, ...]] = []

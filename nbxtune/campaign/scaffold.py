@@ -1,4 +1,4 @@
-"""`init`: the files of a campaign to start from."""
+"""Writes the files of `nbxtune init`: the starter campaign, or a copy of a bundled one."""
 
 from __future__ import annotations
 
@@ -6,24 +6,24 @@ import os
 from pathlib import Path
 
 from nbxtune.campaign import json_schema
-from nbxtune.core.errors import UsageError, did_you_mean
+from nbxtune.model.errors import UsageError, did_you_mean
 
-STARTER = "starter"
+STARTER, MOE = "starter", "moe"
 
 _HERE = Path(__file__).parent
 _SCHEMA = "campaign.schema.json"
 
 
 def bundled() -> dict[str, Path]:
-    """A wheel carries a copy of what a checkout keeps at its top."""
+    """Finds the bundled campaigns: inside the package in a wheel, and in `campaigns/` in a checkout."""
     folder = _HERE / "bundled" if (_HERE / "bundled").is_dir() else _HERE.parent.parent / "campaigns"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
-def write(name: str, folder: Path) -> list[Path]:
-    """Writes all the files or none, and returns them, the campaign first."""
-    files = {folder / file: content for file, content in _contents(name.removesuffix(".yaml")).items()}
-    # Campaigns in one folder share it.
+def write(contents: dict[str, bytes], folder: Path) -> list[Path]:
+    """Writes all the files or none, and returns their paths."""
+    files = {folder / file: content for file, content in contents.items()}
+    # Campaigns in one folder share the schema, so one that is already there is no clash.
     if os.path.lexists(folder / _SCHEMA):
         files.pop(folder / _SCHEMA, None)
     if taken := [str(file) for file in files if os.path.lexists(file)]:
@@ -47,7 +47,8 @@ def write(name: str, folder: Path) -> list[Path]:
     return written
 
 
-def _contents(name: str) -> dict[str, bytes]:
+def contents_of(name: str) -> dict[str, bytes]:
+    """Returns a campaign's files by name, the campaign first."""
     if name == STARTER:
         return {
             "starter.yaml": (_HERE / "starter" / "starter.yaml").read_bytes(),
@@ -55,6 +56,6 @@ def _contents(name: str) -> dict[str, bytes]:
             _SCHEMA: json_schema.render().encode(),
         }
     if name not in (campaigns := bundled()):
-        hint = did_you_mean(name, [STARTER, *campaigns])
+        hint = did_you_mean(name, [STARTER, MOE, *campaigns])
         raise UsageError(f"There is no bundled campaign {name!r}. {hint} A folder is named with --out.")
     return {campaigns[name].name: campaigns[name].read_bytes()}

@@ -1,4 +1,4 @@
-"""The fields of a campaign and their forms. `CampaignFields.model_json_schema()` publishes them."""
+"""Declares a campaign's fields and their types, and turns pydantic's errors into plain messages."""
 
 from __future__ import annotations
 
@@ -21,17 +21,19 @@ from pydantic import (
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError
 
 from nbxtune.campaign.document import Node
-from nbxtune.core.dtypes import DTYPES, dtype_name
-from nbxtune.core.errors import did_you_mean
-from nbxtune.core.keys import Value
-from nbxtune.core.plan import Layout, Search, Timing
-from nbxtune.core.units import parse_duration_s, parse_size_bytes
+from nbxtune.model.dtypes import DTYPES, dtype_name
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.keys import Value
+from nbxtune.model.spec import Layout, SearchName, Timing, Values
+from nbxtune.model.units import parse_duration_s, parse_size_bytes
 
 ANCHOR_PREFIXES = ("x-", ".")
 _T = TypeVar("_T")
 
 
 class _OrLoneValue:
+    """Tells the JSON Schema that a list of one may be written as just its value."""
+
     def __get_pydantic_json_schema__(self, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         listed = handler(core)
         return {"anyOf": [listed, listed["items"]]}
@@ -141,6 +143,10 @@ Inputs: TypeAlias = Annotated[
 ]
 ShapeValue: TypeAlias = Annotated[_Lone | _Group | Annotated[Span, Tag("<mapping>")], _ANY_FORM]
 GridValue: TypeAlias = Annotated[_Lone | _Group, _by_form(list="<list>")]
+GridFields: TypeAlias = Annotated[
+    Annotated[Literal["auto"], Tag("<scalar>")] | Annotated[dict[str, Some[GridValue]], Tag("<mapping>")],
+    Discriminator(lambda value: "<scalar>" if value == "auto" else "<mapping>"),
+]
 BucketFields: TypeAlias = Annotated[
     Annotated[Literal["pow2", "fine"], Tag("<scalar>")]
     | Annotated[list[Whole], Tag("<list>")]
@@ -151,6 +157,10 @@ BucketFields: TypeAlias = Annotated[
 Tolerance: TypeAlias = Annotated[
     Annotated[Deviation, Tag("<scalar>")] | Annotated[dict[str, Deviation], Tag("<mapping>")],
     _by_form(dict="<mapping>"),
+]
+Default: TypeAlias = Annotated[
+    Annotated[str, Tag("<scalar>")] | Annotated[dict[str, Scalar], Tag("<mapping>")],
+    _by_form(dict="<mapping>", list="<mapping>"),
 ]
 KeyFields: TypeAlias = Annotated[
     Annotated[Many[str], Tag("<scalar>")] | Annotated[dict[str, str | None], Tag("<mapping>")],
@@ -182,16 +192,20 @@ class KernelFields(_Fields):
     inputs: Inputs | None = None
     dtype: Some[DTypeName] | None = None
     tolerance: Tolerance | None = None
+    values: Values | None = None
     shapes: Some[dict[str, Some[ShapeValue]]] | None = None
     buckets: dict[str, BucketFields] | None = None
     key: KeyFields | None = None
-    grid: Some[dict[str, Some[GridValue]]] | None = None
+    grid: Some[GridFields] | None = None
     configs: Some[dict[str, Scalar]] | None = None
     where: Many[str] | None = None
-    default: dict[str, Scalar] | None = None
+    default: Default | None = None
     timing: Timing | None = None
-    search: Search | None = None
+    search: SearchName | None = None
     deterministic: bool | None = None
+    same_bits: bool | None = None
+    invariant: Many[str] | None = None
+    flops: str | float | None = None
     captured: CapturedFields | None = None
 
 
@@ -220,7 +234,7 @@ class CampaignFields(_Fields):
     name: str | None = None
     kernels: dict[str, KernelWithRehearsal]
     rules: RuleFields | None = None
-    search: Search | None = None
+    search: SearchName | None = None
 
 
 def validate(root: Node) -> CampaignFields:

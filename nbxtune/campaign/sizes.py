@@ -1,4 +1,4 @@
-"""Choosing sizes inside buckets: the ragged one, and the nearest that the shape conditions allow."""
+"""Picks the sizes inside a bucket that a winner is proven at, among those that `where` allows."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from itertools import chain, islice, zip_longest
 from nbxtune.campaign.bounds import may_hold, narrowed
 from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.limits import MAX_SIZES_TRIED
-from nbxtune.core.expressions import ExpressionError
-from nbxtune.core.keys import Bucket, Shape
-from nbxtune.core.plan import Condition
+from nbxtune.model.expressions import ExpressionError
+from nbxtune.model.keys import Bucket, Shape
+from nbxtune.model.spec import Condition
 
 _NEAR_STEPS = 2048
 _FAR_STEPS = 256
@@ -18,7 +18,7 @@ _STRIDES = tuple(16**power for power in range(1, 16))
 
 
 def ragged_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
-    """Odd sizes, unlike each other so that a kernel that mixes two names up is caught."""
+    """Picks an odd size for each name. They differ, so that a kernel that mixes two up is caught."""
     sizes: dict[str, int] = {}
     for name, (low, high) in buckets.items():
         # Off centre, because the middle of a bucket is itself a round number.
@@ -30,7 +30,7 @@ def ragged_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
 
 
 def vectorised_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
-    """Odd multiples of 16, if any: Triton compiles for them as for round sizes, yet they have tails."""
+    """Picks odd multiples of 16: they get the same binary as round sizes, but leave a partial tile."""
     odd_multiples = {name: (high - 16) // 32 * 32 + 16 for name, (_, high) in buckets.items()}
     return {
         name: size if size >= buckets[name].low else buckets[name].high
@@ -39,14 +39,14 @@ def vectorised_sizes(buckets: Mapping[str, Bucket]) -> dict[str, int]:
 
 
 def _outwards(aim: int, bucket: Bucket, stride: int) -> Iterator[int]:
-    """The multiples of `stride` in a bucket, from `aim` outwards."""
+    """Yields the multiples of `stride` in a bucket, from `aim` outwards."""
     below = min(aim, bucket.high) // stride * stride
     pairs = zip_longest(range(below, bucket.low - 1, -stride), range(below + stride, bucket.high + 1, stride))
     return (size for size in chain.from_iterable(pairs) if size is not None)
 
 
 class SizeSearch:
-    """Finds legal sizes without trying a whole bucket, which may hold billions."""
+    """Finds legal sizes, which are those that meet `where`, without trying a bucket's billions."""
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
         self.conditions = conditions
@@ -60,11 +60,11 @@ class SizeSearch:
         derivation: Derivation,
         scope: Shape,
     ) -> Shape | None:
-        """Legal sizes near `aims`. `scope` gives the other names, and the sizes to fall back on."""
+        """Finds legal sizes near `aims`. `scope` gives the other names, and the sizes to fall back on."""
         conditions = [derivation.inline(condition) for condition in self.conditions]
 
         def moved(name: str, start: Shape, held: Sequence[Condition]) -> Shape:
-            size = self._along(name, aims[name], buckets[name], held, start)
+            size = self._nearest_for_name(name, aims[name], buckets[name], held, start)
             return start if size is None else {**start, name: size}
 
         def starts() -> Iterator[Shape]:
@@ -73,7 +73,7 @@ class SizeSearch:
                 own = [each for each in conditions if each.expression.names & aims.keys() == {name}]
                 apart = moved(name, apart, own)
             yield apart
-            # A condition ties names together: let one give way, or all be equal, or all be least.
+            # A condition links several names. Try moving just one, then all equal, then all lowest.
             yield from (moved(name, apart, conditions) for name in reversed(list(aims)))
             for size in (apart[name] for name in aims):
                 if isinstance(size, int) and all(low <= size <= high for low, high in buckets.values()):
@@ -104,10 +104,10 @@ class SizeSearch:
         except ExpressionError:
             return False
 
-    def _along(
+    def _nearest_for_name(
         self, name: str, aim: int, bucket: Bucket, conditions: Sequence[Condition], scope: Shape
     ) -> int | None:
-        """The legal size of one name that is nearest to `aim`, with every other name held still."""
+        """Finds the legal size of one name that is nearest to `aim`, with every other name fixed."""
         expressions = tuple(condition.expression for condition in conditions)
         others = {other: scope[other] for each in expressions for other in each.names - {name}}
         trial = dict(others)
@@ -130,6 +130,8 @@ class SizeSearch:
 
 
 def _search(legal: Callable[[int], bool], aim: int, bucket: Bucket, hints: set[int]) -> int | None:
+    """Tries the sizes next to `aim`, then multiples of the hints and of powers of 16 further out."""
+
     def first(stride: int, steps: int) -> int | None:
         return next(filter(legal, islice(_outwards(aim, bucket, stride), steps)), None)
 
@@ -143,7 +145,7 @@ def _search(legal: Callable[[int], bool], aim: int, bucket: Bucket, hints: set[i
     if not far:
         return None
     best = min(far, key=lambda size: abs(size - aim))
-    # A coarse stride overshoots the edge of what is legal, so creep back with ever finer ones.
+    # A coarse stride overshoots the edge of what is legal, so step back towards `aim` with finer ones.
     for stride in (*strides, 1):
         closer = islice(_outwards(best, Bucket(*sorted((best, aim))), stride), _FAR_STEPS)
         best = min((best, *filter(legal, closer)), key=lambda size: abs(size - aim))

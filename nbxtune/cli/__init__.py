@@ -1,1 +1,1 @@
-"""The commands, which hold no logic."""
+"""The command line: reads the flags, calls the packages below, and prints the result."""

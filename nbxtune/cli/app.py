@@ -10,11 +10,12 @@ from typer import Option
 from typer.core import TyperGroup
 
 import nbxtune
-from nbxtune.cli import programs, publishing, stores, tuning
+from nbxtune.cli import programs, publishing, starting, stores, streams, tuning
+from nbxtune.cli.outcome import BAD_USAGE, FAULT, print_error
 
 
 class _Commands(TyperGroup):
-    """Under `--json`, a mistake in the flags gets its document too."""
+    """Under `--json`, also prints a JSON document for a mistake in the flags."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -22,11 +23,11 @@ class _Commands(TyperGroup):
         except Exception as error:
             # Its class is click's in some versions of typer, and typer's own in others.
             if hasattr(error, "format_message") and "--json" in takewhile("--".__ne__, sys.argv):
-                print(json.dumps({"exit_code": 2, "error": error.format_message()}))
+                print(json.dumps({"exit_code": BAD_USAGE, "error": error.format_message()}))
             raise
 
 
-# Plain help, since importing rich's takes longer than all else here.
+# The help is plain text, because rich takes longer to import than all the rest of the command line.
 app = typer.Typer(
     cls=_Commands,
     rich_markup_mode=None,
@@ -48,12 +49,22 @@ def _about(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Tunes Triton kernels from a YAML campaign, and stores only winners that it has proven."""
+    """Makes Triton kernels faster, and stores only winners that it has checked. Start with `tune`."""
 
 
-for commands in (tuning, stores, programs, publishing):
+for commands in (programs, starting, tuning, stores, publishing):
     app.add_typer(commands.app)
 
 
 def main() -> None:
-    app(prog_name="nbxtune")
+    """Runs the command. If its output was lost, that is a fault, whatever the output would have said."""
+    output = streams.protect()
+    try:
+        app(prog_name="nbxtune")
+    except SystemExit as ending:
+        sys.stdout.flush()
+        if output.failure:
+            print_error(f"Cannot write to standard output: {output.failure.strerror}. Send it elsewhere.")
+            if ending.code in (None, 0, 1):
+                sys.exit(FAULT)
+        raise

@@ -26,9 +26,17 @@ Only = Annotated[
     Option(metavar="KEYS", help="Only these keys, such as 'gemm' or 'gemm fp16 M=1000'. Repeatable."),
 ]
 KeepGoing = Annotated[bool, Option("--keep-going", "-k", help="Go on after a fault, and still exit 3.")]
+Fresh = Annotated[bool, Option("--fresh", help="Tune keys that are current too.")]
+SameBits = Annotated[
+    bool, Option("--same-bits", help="Take only configs that give the default config's bits.")
+]
 Jobs = Annotated[
     int | None,
     Option("--jobs", "-j", min=1, metavar="N", help="Worker processes a machine. [default: one a core]"),
+]
+StopAfter = Annotated[
+    str | None,
+    Option(metavar="TIME", help="End the program after this long, such as 2m, and keep what was seen."),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random inputs and orders.")]
 Verbose = Annotated[

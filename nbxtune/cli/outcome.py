@@ -4,41 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
 import typer
 
-from nbxtune.core.errors import NbxtuneError, UsageError
+from nbxtune.cli import interrupts
+from nbxtune.model.errors import NbxtuneError, UsageError
 from nbxtune.report.screen import Screen
+
+BAD_USAGE, FAULT = 2, 3
 
 
 def for_people(as_json: bool) -> TextIO:
+    """The stream for readable output. Under `--json`, standard output holds the document alone."""
     return sys.stderr if as_json else sys.stdout
 
 
 def finish(exit_code: int, document: dict[str, Any] | None) -> NoReturn:
-    try:
-        if document is not None:
-            print(json.dumps(document))
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # Otherwise Python tries again as it exits, and complains.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if document is not None:
+        print(json.dumps(document))
     raise typer.Exit(exit_code)
+
+
+def print_error(message: str) -> None:
+    Screen(sys.stderr).line(f"error: {message}", "red")
 
 
 @contextlib.contextmanager
 def reporting_errors(as_json: bool) -> Iterator[None]:
-    # A job scheduler's polite kill is treated as Ctrl-C is.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Turns an expected error or an interrupt into one line and an exit code. A bug keeps its traceback."""
     try:
-        yield
-    except (NbxtuneError, OSError, KeyboardInterrupt) as error:
-        code = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 3
-        message = str(error) or "interrupted"
-        Screen(sys.stderr).line(f"error: {message}", "red")
+        with interrupts.raising():
+            yield
+    except BaseException as error:
+        if interrupts.is_cause_of(error):
+            code, message = interrupts.EXIT_CODE, "interrupted"
+        elif isinstance(error, NbxtuneError | OSError):
+            code, message = BAD_USAGE if isinstance(error, UsageError) else FAULT, str(error)
+        else:
+            raise
+        print_error(message)
         finish(code, {"exit_code": code, "error": message} if as_json else None)

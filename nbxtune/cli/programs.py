@@ -1,8 +1,12 @@
-"""The commands that run a user's program: capture and run."""
+"""The commands that run a user's program: tune, capture and run."""
 
+import contextlib
+import json
+import math
 import os
 import resource
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -11,9 +15,10 @@ from typer import Argument, Option
 
 import nbxtune
 from nbxtune.cli import options
-from nbxtune.cli.outcome import finish, reporting_errors
-from nbxtune.core.errors import UsageError
-from nbxtune.serving.api import ON_MISS
+from nbxtune.cli.outcome import finish, for_people, reporting_errors
+from nbxtune.model.errors import UsageError
+from nbxtune.model.units import parse_duration_s
+from nbxtune.serving.on_miss import ON_MISS
 from nbxtune.store.settings import absolute
 
 app = typer.Typer()
@@ -22,8 +27,64 @@ Command = Annotated[
     list[str] | None,
     Argument(metavar="COMMAND", help="The program and its arguments, after --.", show_default=False),
 ]
+Force = Annotated[bool, Option("--force", help="Replace a campaign that has been edited.")]
 # The program's own flags follow its name, with or without `--`.
 _PROGRAM_ENDS_FLAGS = {"allow_interspersed_args": False}
+
+
+@app.command(
+    context_settings=_PROGRAM_ENDS_FLAGS, epilog="Example: nbxtune tune --budget 2m -- python app.py"
+)
+def tune(
+    command: Command = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The campaign to write. [default: campaigns/PROGRAM.yaml]")
+    ] = None,
+    force: Force = False,
+    stop_after: options.StopAfter = None,
+    budget: Annotated[str | None, Option(metavar="TIME", help="Tune for at most this long.")] = None,
+    store: options.Store = None,
+    device: options.Device = "auto",
+    only: options.Only = None,
+    keep_going: options.KeepGoing = False,
+    fresh: options.Fresh = False,
+    same_bits: options.SameBits = False,
+    jobs: options.Jobs = None,
+    seed: options.Seed = None,
+    verbose: options.Verbose = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a program once, and make its Triton kernels faster."""
+    from nbxtune import _commands, _tune
+
+    try:
+        with reporting_errors(as_json):
+            sweep_options = _commands.sweep_options(
+                budget=budget,
+                jobs=jobs,
+                store=store,
+                only=only or (),
+                seed=seed,
+                device=device,
+                keep_going=keep_going,
+                fresh=fresh,
+                same_bits=same_bits,
+            )
+            with _output_to_stderr() if as_json else contextlib.nullcontext():
+                result = _tune.tune_program(
+                    command or [],
+                    sweep_options,
+                    out=out and out.expanduser(),
+                    force=force,
+                    stop_after_s=read_stop_after(stop_after),
+                    verbose=verbose,
+                    console=for_people(as_json),
+                )
+    except _tune.ProgramFailedError as failure:
+        if as_json:
+            print(json.dumps({"exit_code": failure.exit_code, "error": "the program failed"}), flush=True)
+        _end_as_the_program_did(failure.exit_code)
+    finish(result.exit_code, result.as_data() if as_json else None)
 
 
 @app.command(
@@ -32,14 +93,20 @@ _PROGRAM_ENDS_FLAGS = {"allow_interspersed_args": False}
 def capture(
     out: Annotated[Path, Option(metavar="FILE", help="The campaign to write.", show_default=False)],
     command: Command = None,
-    force: Annotated[bool, Option("--force", help="Replace a campaign that has been edited.")] = False,
+    force: Force = False,
+    stop_after: options.StopAfter = None,
+    auto: Annotated[bool, Option("--auto", help="Give each kernel `grid: auto`, as `tune` does.")] = False,
 ) -> None:
     """Run a program, and write a campaign of its launches."""
-    from nbxtune.serving import capturing
+    from nbxtune.capture import capturing
+    from nbxtune.capture.campaign_text import AUTO
 
     with reporting_errors(as_json=False):
-        code = capturing.capture(command or [], out.expanduser(), force=force)
-    _end_as_the_program_did(code)
+        seconds = read_stop_after(stop_after)
+        captured = capturing.capture(
+            command or [], out.expanduser(), force=force, stop_after_s=seconds, fields=AUTO if auto else None
+        )
+    _end_as_the_program_did(captured.exit_code)
 
 
 @app.command(context_settings=_PROGRAM_ENDS_FLAGS, epilog="Example: nbxtune run --strict -- python app.py")
@@ -47,12 +114,12 @@ def run(
     command: Command = None,
     store: options.Store = None,
     strict: Annotated[
-        bool, Option("--strict", help="Raise an error for a launch with no certified winner.")
+        bool, Option("--strict", help="Fail if a launch has no certified winner, or if none is seen.")
     ] = False,
-    on_miss: Annotated[str | None, Option(metavar="HOW", help="default, tune, or error as --strict.")] = None,
+    on_miss: Annotated[str | None, Option(metavar="HOW", help="default, tune, or error (--strict).")] = None,
 ) -> None:
     """Run a program with the stored winners served to it."""
-    from nbxtune.serving import programs
+    from nbxtune.serving.run_command import run_served
 
     with reporting_errors(as_json=False):
         if on_miss not in (None, *(["error"] if strict else ON_MISS)):
@@ -60,13 +127,33 @@ def run(
         root = absolute(store) if store else nbxtune.directory()
         is_named = bool(store or os.environ.get("NBXTUNE_STORE"))
         how = "error" if strict else on_miss or "default"
-        code = programs.run_served(command or [], root, how, store_is_named=is_named)
+        code = run_served(command or [], root, how, store_is_named=is_named)
     _end_as_the_program_did(code)
 
 
+def read_stop_after(written: str | None) -> float:
+    try:
+        return math.inf if written is None else parse_duration_s(written)
+    except ValueError as error:
+        raise UsageError(f"--stop-after: {error}") from None
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keeps what the program prints out of the JSON document."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def _end_as_the_program_did(code: int) -> NoReturn:
+    """Exits with the program's code, or dies of the same signal if the code is negative."""
     if code < 0:
-        # The core worth having is the program's.
+        # A core dump of this process could overwrite the program's.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if code != -signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)

@@ -2,9 +2,8 @@
 
 import importlib
 import os
-import shlex
 import sys
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -13,33 +12,22 @@ from typer import Argument, Option
 
 import nbxtune
 from nbxtune.cli import options, stores
-from nbxtune.cli.outcome import finish, reporting_errors
-from nbxtune.core.errors import StoreError, UsageError
-from nbxtune.core.text import count
+from nbxtune.cli.outcome import finish, for_people, reporting_errors
+from nbxtune.export.formats import FORMATS, Exported, Request
+from nbxtune.model.errors import StoreError, UsageError
+from nbxtune.model.json_data import to_data
+from nbxtune.model.text import count
+from nbxtune.model.units import parse_share
 from nbxtune.report.destination import choose_format, deliver
 from nbxtune.report.screen import Screen
 from nbxtune.store.entry import Entry
-from nbxtune.store.store import Store
+from nbxtune.store.precedence import Slot, slot_of
 
 app = typer.Typer()
 
+# Each has a module of its name in `nbxtune.report`, and these other suffixes. The first is the default.
 _REPORTS = {"markdown": ("md",), "html": ("htm",), "junit": ("xml",)}
-_EXPORTS = {"csv": (), "python": ("py",), "nbxtensor": ()}
-
-
-@app.command(epilog="Example: nbxtune init sr")
-def init(
-    name: Annotated[str, Argument(help="starter, or a bundled campaign such as sr or gemm.")] = "starter",
-    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path(),
-) -> None:
-    """Write a campaign to start from. Nothing is overwritten."""
-    from nbxtune.campaign import scaffold
-
-    with reporting_errors(False):
-        files = scaffold.write(name, out.expanduser())
-        Screen(sys.stdout).line(f"Wrote {', '.join(map(str, files))}.")
-        Screen(sys.stdout).line(f"Next: nbxtune sweep {shlex.quote(str(files[0]))}")
-    finish(0, None)
+_KEYS_SHOWN = 4
 
 
 @app.command(epilog="Example: nbxtune report --out report.html")
@@ -68,9 +56,36 @@ def report(
             raise UsageError(f"{out} is the run's own record. Name another file with --out.")
         # A run that was made on another machine names a store that is not here.
         own = Path(record.store) if record.store and os.path.isdir(record.store) else None
-        record = run_record.with_proofs(record, stores.existing(store) if store else stores.in_force(own))
-        _deliver(importlib.import_module(f"nbxtune.report.{chosen}").render(record), out)
+        source = stores.existing(store) if store else stores.chosen_store(own)
+        record, listing = run_record.with_proofs(record, source)
+        stores.warn_of(listing.unreadable, listing.conflicts)
+        _write(importlib.import_module(f"nbxtune.report.{chosen}").render(record), out and out.expanduser())
     finish(0, None)
+
+
+@app.command(epilog="Example: nbxtune explain gemm fp16 M=1000")
+def explain(
+    words: Annotated[
+        list[str],
+        Argument(metavar="KERNEL [DTYPE] [SIZE=N]...", help="The keys to explain.", show_default=False),
+    ],
+    run: Annotated[Path, Option(metavar="DIR", help="A run's directory, or a folder of runs.")] = Path(
+        "results/runs"
+    ),
+    as_json: options.Json = False,
+) -> None:
+    """Say why a winner won, and what to try next. It needs no GPU."""
+    from nbxtune.report import explain_view, explanation
+    from nbxtune.tuning.selection import matching_keys
+
+    asked = " ".join(words)
+    with reporting_errors(as_json):
+        records = explain_view.latest_races(
+            run.expanduser(), asked, lambda keys: matching_keys(keys, [asked])
+        )
+        explain_view.show(Screen(for_people(as_json)), records)
+    explained = {"exit_code": 0, "keys": [to_data(explanation.explain(record)) for record in records]}
+    finish(0, explained if as_json else None)
 
 
 @app.command(epilog="Example: nbxtune export sr --out tuned_configs.py")
@@ -78,58 +93,73 @@ def export(
     kernel: stores.Kernel = None,
     form: Annotated[
         str | None,
-        Option("--format", metavar="FORMAT", help="csv, python or nbxtensor. [default: by --out, or csv]"),
+        Option("--format", metavar="FORMAT", help=f"{', '.join(FORMATS)}. [default: by --out, or csv]"),
     ] = None,
     out: Annotated[
         Path | None,
-        Option(metavar="PATH", help="A file, or a folder for nbxtensor. [default: standard output]"),
+        Option(metavar="PATH", help="A file, or a folder if the format is one. [default: standard output]"),
     ] = None,
     store: options.Store = None,
+    run: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="autotune, triton-cache: the sweeps with the times. [default: results/runs]"
+        ),
+    ] = None,
+    within: Annotated[
+        str, Option(metavar="PERCENT", help="autotune: how much slower than its best a key may be.")
+    ] = "3%",
+    any_config: Annotated[
+        bool, Option("--any-config", help="autotune: also list configs that are not the author's.")
+    ] = False,
 ) -> None:
-    """Write the winners as CSV, a Python module or nbxtensor's store."""
-    from nbxtune.report import store_view
+    """Write the winners in a format that another program reads."""
+    from nbxtune.report import run_record, store_view
 
-    with reporting_errors(False):
-        chosen = choose_format(form, out, _EXPORTS)
-        if chosen == "nbxtensor" and out is None:
-            raise UsageError("nbxtensor's store is a folder. Name one with --out.")
-        source = stores.in_force(store)
+    with reporting_errors(False), stores.garbage_collector_paused():
+        name = choose_format(form, out, {name: each.suffixes for name, each in FORMATS.items()})
+        chosen, source = FORMATS[name], stores.chosen_store(store)
+        if chosen.is_folder and out is None:
+            raise UsageError(f"The {name} format is a folder. Name one with --out.")
+        try:
+            share = parse_share(within)
+        except ValueError as error:
+            raise UsageError(f"--within: {error}") from None
+        if run:
+            run_record.find_journal(run := run.expanduser())
         listing = store_view.narrowed(source.list(), kernel)
-        stores.warn(listing.unreadable)
-        entries = [entry for entry in listing.entries if entry.is_served or chosen == "csv"]
-        if not entries:
+        stores.warn_of(listing.unreadable, listing.conflicts)
+        entries = [entry for entry in listing.entries if entry.is_served or chosen.takes_unserved]
+        out = out and out.expanduser()
+        request = Request(source, entries, out, nbxtune.__version__, name, kernel, run, share, any_config)
+        exported = chosen.export(request) if entries or chosen.removes_earlier else Exported({})
+        stores.warn([*_by_kernel("Left out", exported.left_out), *_by_kernel("In", exported.warnings)])
+        if not (exported.files or exported.notes or entries):
             raise StoreError(
                 f"Nothing to export: the store {source.root} serves no entry of {kernel or 'any kernel'}. "
                 "`nbxtune show-store` lists what it holds."
             )
-        is_whole = not listing.unreadable
-        if chosen == "nbxtensor" and out:
-            is_whole &= _export_for_neurobrix(source, entries, out.expanduser())
-        else:
-            _deliver(importlib.import_module(f"nbxtune.report.{chosen}_export").render(entries), out)
-    finish(0 if is_whole else 1, None)
+        if not (exported.files or exported.notes):
+            raise UsageError(f"Nothing was written, since the {name} format can express none of the entries.")
+        for file, text in exported.files.items():
+            _write(text, file)
+        for note in exported.notes:
+            Screen(sys.stdout).line(note)
+    finish(1 if listing.unreadable or exported.left_out else 0, None)
 
 
-def _export_for_neurobrix(store: Store, entries: list[Entry], root: Path) -> bool:
-    from nbxtune.nbxtensor import export as nbxtensor
-
-    done = nbxtensor.export(store, entries, root, nbxtune.__version__)
-    refusals = Counter((entry.key.kernel, why) for entry, why in done.refused)
-    stores.warn(
-        f"Left out {count(number, 'entry', 'entries')} of {kernel}: {why}."
-        for (kernel, why), number in refusals.items()
-    )
-    if not done.documents:
-        raise UsageError(
-            "No entry can be stated truthfully in nbxtensor's format, which is for neurobrix's own kernels. "
-            "For others, use --format python."
-        )
-    for file, document in done.documents.items():
-        Screen(sys.stdout).line(f"Wrote {file}: {count(len(document['entries']), 'entry', 'entries')}")
-    return not done.refused
+def _by_kernel(opening: str, remarks: list[tuple[Entry, str]]) -> Iterator[str]:
+    """Yields one line for all of a kernel's entries that share a remark."""
+    groups: dict[tuple[str, str], dict[Slot, str]] = {}
+    for entry, remark in remarks:
+        keys = groups.setdefault((entry.key.kernel, remark), {})
+        keys[slot_of(entry)] = f"{entry.key.dtype} {entry.key.sizes}".rstrip()
+    for (kernel, remark), keys in groups.items():
+        shown = "; ".join([*keys.values()][:_KEYS_SHOWN]) + "; ..." * (len(keys) > _KEYS_SHOWN)
+        yield f"{opening} {count(len(keys), 'entry', 'entries')} ({shown}) of {kernel}: {remark}."
 
 
-def _deliver(text: str, out: Path | None) -> None:
-    deliver(text, out and out.expanduser())
+def _write(text: str, out: Path | None) -> None:
+    deliver(text, out)
     if out:
         Screen(sys.stderr).line(f"Wrote {out}")

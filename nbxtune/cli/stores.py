@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +15,8 @@ from typer import Argument, Option
 import nbxtune
 from nbxtune.cli import options
 from nbxtune.cli.outcome import finish, reporting_errors
-from nbxtune.core.errors import StoreError, UsageError
-from nbxtune.core.units import parse_share
+from nbxtune.model.errors import StoreError, UsageError
+from nbxtune.model.units import parse_share
 from nbxtune.report.screen import Screen
 from nbxtune.store.settings import absolute
 from nbxtune.store.store import Store
@@ -26,26 +26,39 @@ app = typer.Typer()
 Kernel = Annotated[str | None, Argument(help="A kernel's or a campaign's name, or a pattern.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")]
 
+_CONFLICTS_SHOWN = 20
 
-def in_force(named: Path | None) -> Store:
+
+def chosen_store(named: Path | None) -> Store:
+    """Returns the store that `--store` names, or else the usual one."""
     return Store(absolute(named) if named else nbxtune.directory())
 
 
 def existing(named: Path) -> Store:
-    """A mistyped path must not pass for an empty store."""
+    """Returns the store at a path that must exist, so that a mistyped one is not taken for an empty store."""
     if not os.path.isdir(root := absolute(named)):
         raise StoreError(f"There is no store at {named}. Name a store's directory.")
     return Store(root)
 
 
 def warn(messages: Iterable[str]) -> None:
+    screen = Screen(sys.stderr)
     for message in messages:
-        Screen(sys.stderr).line(message, "yellow")
+        screen.line(message, "yellow")
+
+
+def warn_of(unreadable: Sequence[str], conflicts: Sequence[str]) -> None:
+    """Names every unreadable file, but only the first strays and overlaps, since whole folders get copied."""
+    warn([*unreadable, *conflicts[:_CONFLICTS_SHOWN]])
+    if more := len(conflicts[_CONFLICTS_SHOWN:]):
+        warn([f"And {more:,} more strays or overlaps. `nbxtune show-store --json` lists them all."])
+    if conflicts:
+        warn(["The next sweep or certify of a kernel clears the strays and overlaps in its folder."])
 
 
 @contextlib.contextmanager
-def _not_collecting() -> Iterator[None]:
-    """Entries hold no cycles, and looking for some takes a quarter of a large listing's time."""
+def garbage_collector_paused() -> Iterator[None]:
+    """Entries hold no reference cycles, and looking for them takes a quarter of a large listing's time."""
     gc.disable()
     try:
         yield
@@ -63,10 +76,10 @@ def show_store(
     """List the stored winners."""
     from nbxtune.report import store_view
 
-    with reporting_errors(as_json), _not_collecting():
-        chosen = in_force(store)
+    with reporting_errors(as_json), garbage_collector_paused():
+        chosen = chosen_store(store)
         listing = store_view.narrowed(chosen.list(), kernel)
-        warn(listing.unreadable)
+        warn_of(listing.unreadable, listing.conflicts)
         if not as_json:
             store_view.show(Screen(sys.stdout), chosen.root, listing.entries, kernel, verbose=verbose)
     finish(0, store_view.as_data(chosen.root, listing) if as_json else None)
@@ -89,13 +102,13 @@ def diff(
     from nbxtune.rules import regression
     from nbxtune.store.diff import compare
 
-    with reporting_errors(as_json):
+    with reporting_errors(as_json), garbage_collector_paused():
         try:
             judge = functools.partial(regression.judge, max_slowdown=parse_share(max_slowdown))
         except ValueError as error:
             raise UsageError(f"--max-slowdown: {error}") from None
         comparison = compare(existing(old).list(), existing(new).list(), judge)
-        warn(comparison.unreadable)
+        warn_of(comparison.unreadable, comparison.conflicts)
         if not as_json:
             changes_view.show_diff(Screen(sys.stdout), comparison)
     finish(comparison.exit_code, changes_view.diff_data(comparison) if as_json else None)
@@ -111,15 +124,15 @@ def merge(
     """Join other stores into the store.
 
     Every key is kept. Where stores disagree on one, a revoked or stale copy withdraws that winner, and of the
-    rest the fastest certified one stands. The order of the stores makes no difference.
+    rest the fastest certified one is kept. The order of the stores makes no difference.
     """
     from nbxtune.report import changes_view
     from nbxtune.store import merge as merging
 
-    with reporting_errors(as_json):
-        into = in_force(store)
+    with reporting_errors(as_json), garbage_collector_paused():
+        into = chosen_store(store)
         merged = merging.merge([existing(source) for source in sources], into, dry_run=dry_run)
-        warn(merged.unreadable)
+        warn_of(merged.unreadable, merged.conflicts)
         if not as_json:
             changes_view.show_merge(Screen(sys.stdout), into.root, merged, dry_run=dry_run)
     finish(merged.exit_code, changes_view.merge_data(into.root, merged, dry_run=dry_run) if as_json else None)
@@ -127,14 +140,14 @@ def merge(
 
 @app.command(epilog="Example: nbxtune prune --dry-run")
 def prune(store: options.Store = None, dry_run: DryRun = False, as_json: options.Json = False) -> None:
-    """Drop the stale and the revoked entries."""
+    """Delete the stale and the revoked entries."""
     from nbxtune.report import changes_view
     from nbxtune.store import prune as pruning
 
-    with reporting_errors(as_json):
-        chosen = existing(store) if store else in_force(None)
+    with reporting_errors(as_json), garbage_collector_paused():
+        chosen = existing(store) if store else chosen_store(None)
         pruned = pruning.prune(chosen, dry_run=dry_run)
-        warn(pruned.unreadable)
+        warn_of(pruned.unreadable, pruned.conflicts)
         if not as_json:
             changes_view.show_prune(Screen(sys.stdout), chosen.root, pruned, dry_run=dry_run)
     finish(0, changes_view.prune_data(chosen.root, pruned, dry_run=dry_run) if as_json else None)

@@ -1,4 +1,4 @@
-"""The commands that run kernels: sweep, certify and plan."""
+"""The commands that run kernels: sweep, certify, compare and plan."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ import nbxtune
 from nbxtune import _commands
 from nbxtune.cli import options
 from nbxtune.cli.outcome import finish, for_people, reporting_errors
-from nbxtune.core.records import to_data
+from nbxtune.model.json_data import to_data
 from nbxtune.report.screen import Screen
 
 app = typer.Typer()
@@ -23,7 +23,7 @@ Campaigns = Annotated[
 
 
 class _WithBareRay(TyperCommand):
-    """typer has no option whose value may be left out."""
+    """Reads `--ray` with no address as `--ray=local`. typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for place, (word, following) in enumerate(zip(args, [*args[1:], "-"], strict=False)):
@@ -41,17 +41,18 @@ def sweep(
     device: options.Device = "auto",
     only: options.Only = None,
     keep_going: options.KeepGoing = False,
-    fresh: Annotated[bool, Option("--fresh", help="Tune keys that are current too.")] = False,
+    fresh: options.Fresh = False,
     budget: Annotated[str | None, Option(metavar="TIME", help="End after this long, such as 10m.")] = None,
     jobs: options.Jobs = None,
     shard: options.Shard = None,
     ray: options.Ray = None,
     search: Annotated[
-        str | None, Option(metavar="HOW", help="exhaustive or guided, whatever the campaign says.")
+        str | None, Option(metavar="HOW", help="exhaustive, guided or auto, whatever the campaign says.")
     ] = None,
     config: Annotated[
         str | None, Option(metavar="VALUES", help="Try only this config, and store nothing.")
     ] = None,
+    same_bits: options.SameBits = False,
     replay: Annotated[
         Path | None, Option(metavar="RUN", help="Search on a run's recorded samples, with no GPU.")
     ] = None,
@@ -75,6 +76,7 @@ def sweep(
             ray=ray,
             search=search,
             config=config,
+            same_bits=same_bits,
             replay=replay,
             seed=seed,
             verbose=verbose,
@@ -119,6 +121,29 @@ def certify(
             console=for_people(as_json),
         )
     finish(result.exit_code, result.as_data() if as_json else None)
+
+
+@app.command(epilog="Example: nbxtune compare old/gemm.yaml gemm.yaml")
+def compare(
+    old: Annotated[Path, Argument(metavar="OLD", help="The campaign of the version to beat.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The campaign of the new version.")],
+    out: options.Out = None,
+    device: options.Device = "auto",
+    only: options.Only = None,
+    jobs: options.Jobs = None,
+    seed: options.Seed = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tune two versions of a kernel, and time them against each other."""
+    from nbxtune.report import comparison_view
+
+    with reporting_errors(as_json):
+        console = for_people(as_json)
+        result = _commands.compare(
+            old, new, out=out, device=device, only=only or (), jobs=jobs, seed=seed, console=console
+        )
+        comparison_view.show(Screen(console), result)
+    finish(result.exit_code, {"exit_code": result.exit_code, **to_data(result)} if as_json else None)
 
 
 @app.command(epilog="Example: nbxtune plan campaigns/fp4.yaml --target sm_100")

@@ -1,1 +1,1 @@
-"""Timing and memory readings; the only code that names a vendor."""
+"""Finds and opens devices, times calls on them and reads their memory. All vendor-specific code is here."""

@@ -1,4 +1,4 @@
-"""The device of a program that nbxtune runs inside, which it reads and does not own."""
+"""Reads the device that a user's program is using, for the rules that nbxtune applies inside it."""
 
 from __future__ import annotations
 

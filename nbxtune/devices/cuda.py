@@ -1,4 +1,4 @@
-"""A real card."""
+"""A GPU that torch reaches through `torch.cuda`: NVIDIA's, or AMD's under ROCm."""
 
 from __future__ import annotations
 
@@ -8,22 +8,34 @@ from typing import Any
 
 import torch
 
-from nbxtune.core.plan import Timing
-from nbxtune.core.trials import DeviceInfo
-from nbxtune.devices import discovery, host
-from nbxtune.devices.cuda_timer import EventTimer, Track
-from nbxtune.devices.turns import Turns
-from nbxtune.launch import drivers
+from nbxtune.devices import builds, discovery, host
+from nbxtune.devices.card_lock import CardLock
+from nbxtune.devices.cuda_timer import EventTimer, SharedTimerState, flush_bytes
+from nbxtune.model.errors import NbxtuneError
+from nbxtune.model.spec import Timing
+from nbxtune.model.text import one_line
+from nbxtune.model.trials import DeviceInfo, Target
+from nbxtune.triton_adapter import drivers, versions
 
-# Giving memory back and asking for it again takes milliseconds, so a cache of this size is left alone.
+# Freeing and allocating again takes milliseconds, so torch's allocator may keep this much between keys.
 _IDLE_CACHE_BYTES = 2**30
+# Leaves room for the advice on a line of the console.
+_LONGEST_CAUSE = 120
 
-# torch's functions for one figure each flatten all the others, which takes a quarter of a millisecond.
-_memory = torch.cuda.memory_stats_as_nested_dict
+# `memory_reserved()` and its like first flatten all the statistics, which takes a quarter of a millisecond.
+_memory_stats = torch.cuda.memory_stats_as_nested_dict
 
 
-class Card:
+class UnusableCardError(NbxtuneError):
+    """The installed torch or Triton cannot drive the card."""
+
+
+class CudaDevice:
     def __init__(self, index: int) -> None:
+        versions.require("compiling")
+        if not (torch.version.cuda or torch.version.hip):
+            raise UnusableCardError(f"torch {torch.__version__} is built for neither CUDA nor ROCm")
+        backend = "amd" if torch.version.hip else "nvidia"
         torch.cuda.init()
         torch.cuda.set_device(index)
         properties = torch.cuda.get_device_properties(index)
@@ -31,46 +43,62 @@ class Card:
         self.info = DeviceInfo(
             properties.name,
             discovery.triton_version(),
-            drivers.current_target(),
+            _triton_target(backend),
             bool(properties.is_integrated),
         )
         self._uuid = f"GPU-{properties.uuid}"
-        self._turns = Turns(self._uuid)
-        self._monitor: Any = None
-        self._track = Track(properties.L2_cache_size, self._clocks_mhz)
-        self.own_bytes = self._track.flush_bytes
+        self._lock = CardLock(self._uuid)
+        self._nvml_handle: Any = None
+        self.own_bytes = flush_bytes(properties.L2_cache_size, backend)
+        self._timer_state = SharedTimerState(self.own_bytes, self._clocks_mhz)
 
     def available_bytes(self) -> int | None:
         free = host.available_bytes() if self.info.shares_host_memory else torch.cuda.mem_get_info()[0]
-        return None if free is None else free + _memory()["reserved_bytes"]["all"]["current"]
+        return None if free is None else free + _memory_stats()["reserved_bytes"]["all"]["current"]
 
     def synchronize(self) -> None:
-        # torch.cuda.synchronize spends longer in choosing the device than a short kernel takes.
+        # torch.cuda.synchronize takes longer to select the device than a short kernel takes to run.
         torch._C._cuda_synchronize()
 
     def tidy(self) -> None:
-        memory = _memory()
+        memory = _memory_stats()
         needed_bytes = max(_IDLE_CACHE_BYTES, 1.15 * memory["allocated_bytes"]["all"]["peak"])
         if memory["reserved_bytes"]["all"]["current"] > needed_bytes:
             torch.cuda.empty_cache()
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None) -> EventTimer:
-        return EventTimer(self._track, restore, warm=timing == "warm")
+        return EventTimer(self._timer_state, restore, warm=timing == "warm")
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
-        return self._turns
+        return self._lock
 
     def _clocks_mhz(self) -> dict[str, int]:
         try:
             import pynvml
 
-            if self._monitor is None:
+            if self._nvml_handle is None:
                 pynvml.nvmlInit()
-                self._monitor = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+                self._nvml_handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             clocks = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
             return {
-                name: int(pynvml.nvmlDeviceGetClockInfo(self._monitor, kind)) for name, kind in clocks.items()
+                name: int(pynvml.nvmlDeviceGetClockInfo(self._nvml_handle, kind))
+                for name, kind in clocks.items()
             }
         except Exception:
-            # Only a record: other vendors' cards and some containers have no such monitor.
+            # Clocks are only recorded, never relied on. AMD's cards and some containers have no NVML.
             return {}
+
+
+def _triton_target(backend: str) -> Target:
+    """Starts Triton's driver for the current card. If that fails, says that Triton is at fault, and why."""
+    if backend in (backends := drivers.backend_names()):
+        try:
+            return drivers.current_target()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {one_line(str(error))[:_LONGEST_CAUSE]}"
+            advice = builds.overwritten_triton()
+    else:
+        cause = f"it has no {backend} backend, only {' and '.join(backends)}"
+        advice = builds.overwritten_triton() or "Install the Triton that comes with this torch."
+    version = discovery.triton_version()
+    raise UnusableCardError(f"Triton {version} cannot drive this card: {cause}. {advice}".rstrip(". "))

@@ -1,7 +1,11 @@
 """Times calls with CUDA events, and keeps the host's launch cost out of the timed span.
 
-A sample counts only if the card had not reached it by the time that the host had queued all of it. When the
-card catches up, it is made to wait and the sample is taken again. So a busy host cannot move a time.
+The host must queue a whole sample before the card reaches it, or the card would wait for the host between the
+two events. If the card catches up, it is given a sleep to run and the sample is taken again. So a busy host
+cannot change a time.
+
+The cache flush before each sample is timed too, as a control. It is always the same work, so it is slow only
+when something else is using the card.
 """
 
 from __future__ import annotations
@@ -16,36 +20,44 @@ from typing import Any
 
 import torch
 
-from nbxtune.core.trials import Samples
 from nbxtune.devices.interface import Run
+from nbxtune.model.trials import Samples
 
 # The cache is not strictly least-recently-used, so it takes more than its own size to empty it.
-_FLUSH_PER_L2_BYTE = 2
-_SMALLEST_FLUSH_BYTES = 32 * 2**20
+_FLUSH_PER_CACHE_BYTE = 2
+_MIN_FLUSH_BYTES = 32 * 2**20
+# AMD's cards have a last-level cache behind the L2 that they report. An MI300X reports 4 MB, and has this.
+_AMD_LAST_LEVEL_BYTES = 256 * 2**20
 _CYCLES_PER_US = 2000
+# The card sleeps this long before a batch of samples, so that the host gets ahead.
 _HEAD_START_US = 300.0
-_LEAST_RETAKE_WAIT_US = 600.0
+_MIN_RETRY_WAIT_US = 600.0
 _ATTEMPTS = 4
 # After this long without work a card may have lowered its clocks.
 _IDLE_S = 0.25
 _WARM_UP_FLUSHES = 150
-_CLOCK_READING_S = 0.5
-# A card that is ours alone answers in tens of microseconds. Another process keeps it for milliseconds.
+_CLOCK_INTERVAL_S = 0.5
+# An idle card runs an empty kernel in tens of microseconds. Another process's time slice takes milliseconds.
 _PROMPT_ANSWER_S = 300e-6
-# Enough to span several of those turns, which a short race can slip between and a long launch can hide.
-_CONTROLS_IN_DOUBT = 256
+# Enough controls to span several time slices. A few short samples could fall between two, and miss them.
+_CONTROLS_WHEN_BUSY = 256
 _CONTROLS_WHEN_WARM = 32
-# A graph repeats a short call until this much time has passed, which drowns the events' own cost.
+# A CUDA graph repeats a short call to fill this much time, so that the events' own cost is negligible.
 _GRAPH_SPAN_US = 200.0
-_MOST_REPEATS = 32
+_MAX_REPEATS = 32
 
 
-class Track:
-    """What all timers of a card share."""
+def flush_bytes(l2_bytes: int, backend: str) -> int:
+    """Returns how much must be written to push everything else out of a card's caches."""
+    cache_bytes = max(l2_bytes, _AMD_LAST_LEVEL_BYTES) if backend == "amd" else l2_bytes
+    return max(_FLUSH_PER_CACHE_BYTE * cache_bytes, _MIN_FLUSH_BYTES)
 
-    def __init__(self, l2_bytes: int, read_clocks: Callable[[], dict[str, int]]) -> None:
-        self.flush_bytes = max(_FLUSH_PER_L2_BYTE * l2_bytes, _SMALLEST_FLUSH_BYTES)
-        self.flush = torch.empty(self.flush_bytes // 4, dtype=torch.int32, device="cuda").zero_
+
+class SharedTimerState:
+    """The flush buffer, events and readings that all timers of a card share."""
+
+    def __init__(self, flush_bytes: int, read_clocks: Callable[[], dict[str, int]]) -> None:
+        self.flush = torch.empty(flush_bytes // 4, dtype=torch.int32, device="cuda").zero_
         self.quiet_control_us = math.inf
         self.busy_at = -math.inf
         self._events: list[tuple[Any, Any, Any]] = []
@@ -53,6 +65,7 @@ class Track:
         self._clocks: tuple[float, dict[str, int]] = (-math.inf, {})
 
     def events(self, samples: int) -> list[tuple[Any, Any, Any]]:
+        """Returns reusable events for each sample: before the flush, before the call, and after it."""
         event = torch.cuda.Event
         while len(self._events) < samples:
             self._events.append(
@@ -61,114 +74,122 @@ class Track:
         return self._events[:samples]
 
     def warm_up(self) -> None:
+        """Raises the clocks of a card that has been idle."""
         if time.monotonic() - self.busy_at > _IDLE_S:
             for _ in range(_WARM_UP_FLUSHES):
                 self.flush()
 
     def answers_promptly(self) -> bool:
+        """Tells whether the card seems free of other processes' work."""
         stream = torch.cuda.current_stream()
         stream.synchronize()
         began = time.perf_counter()
-        _hold(1)
+        _sleep_on_card(1)
         stream.synchronize()
         return time.perf_counter() - began < _PROMPT_ANSWER_S
 
     def clocks_mhz(self) -> dict[str, int]:
-        if time.monotonic() - self._clocks[0] > _CLOCK_READING_S:
+        if time.monotonic() - self._clocks[0] > _CLOCK_INTERVAL_S:
             self._clocks = (time.monotonic(), self._read_clocks())
         return self._clocks[1]
 
 
 @dataclass
-class _Runner:
+class _TimedCall:
+    """A call to be timed, and what has been learnt about it."""
+
     launch: Run
     repeats: int = 1
     host_us: float = math.inf
+    """The least time that the host has taken to queue one sample."""
     waits_for_card: bool = False
-    """It reads a result back, so no head start can hide the host."""
+    """The call synchronises with the card, so the host's time cannot be kept out of its samples."""
 
 
 class EventTimer:
-    def __init__(self, track: Track, restore: Callable[[], None] | None, *, warm: bool) -> None:
-        self._track = track
+    def __init__(self, shared: SharedTimerState, restore: Callable[[], None] | None, *, warm: bool) -> None:
+        self._shared = shared
         self._restore = restore or (lambda: None)
         self._warm = warm
-        self._runners: dict[Run, _Runner] = {}
+        self._calls: dict[Run, _TimedCall] = {}
         # A call that changes its inputs cannot be repeated inside the timed span.
         self._repeats = 1 if restore else 0
         self._graph_pool: Any = None
 
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
-        self._track.warm_up()
-        control_us = [] if self._track.answers_promptly() else self._control_alone(_CONTROLS_IN_DOUBT)
+        self._shared.warm_up()
+        control_us = [] if self._shared.answers_promptly() else self._control_alone(_CONTROLS_WHEN_BUSY)
         for position, run in enumerate(runs):
-            if run not in self._runners:
+            if run not in self._calls:
                 at(position)
-                self._runners[run] = self._graphed(run) if self._warm else _Runner(run)
-        samples = self._time([self._runners[run] for run in runs], at)
+                self._calls[run] = self._graphed(run) if self._warm else _TimedCall(run)
+        samples = self._time([self._calls[run] for run in runs], at)
         return replace(samples, control_us=[*control_us, *samples.control_us])
 
-    def _time(self, runners: Sequence[_Runner], at: Callable[[int], None]) -> Samples:
-        track = self._track
-        events = track.events(len(runners))
+    def _time(self, calls: Sequence[_TimedCall], at: Callable[[int], None]) -> Samples:
+        shared = self._shared
+        events = shared.events(len(calls))
         stream = torch.cuda.current_stream()
-        _hold(_HEAD_START_US)
-        for position, (runner, marks) in enumerate(zip(runners, events, strict=True)):
+        _sleep_on_card(_HEAD_START_US)
+        for position, (call, own_events) in enumerate(zip(calls, events, strict=True)):
             at(position)
-            self._queue(runner, marks, stream)
-        clocks = track.clocks_mhz()
+            self._queue(call, own_events, stream)
+        clocks = shared.clocks_mhz()
         times_us, control_us = [], []
-        for position, (runner, (control, start, end)) in enumerate(zip(runners, events, strict=True)):
+        for position, (call, (control, start, end)) in enumerate(zip(calls, events, strict=True)):
             at(position)
             end.synchronize()
-            times_us.append(start.elapsed_time(end) * 1e3 / runner.repeats)
-            if not runner.waits_for_card and not self._warm:
+            times_us.append(start.elapsed_time(end) * 1e3 / call.repeats)
+            if not call.waits_for_card and not self._warm:
                 control_us.append(control.elapsed_time(start) * 1e3)
         if self._warm:
             # There is no flush between its samples to serve as the control.
             control_us = self._control_alone(_CONTROLS_WHEN_WARM)
         if len(control_us) >= 3:
-            track.quiet_control_us = min(track.quiet_control_us, statistics.median(control_us))
-        track.busy_at = time.monotonic()
-        quiet_us = track.quiet_control_us if math.isfinite(track.quiet_control_us) else None
+            shared.quiet_control_us = min(shared.quiet_control_us, statistics.median(control_us))
+        shared.busy_at = time.monotonic()
+        quiet_us = shared.quiet_control_us if math.isfinite(shared.quiet_control_us) else None
         return Samples(times_us, control_us, quiet_us, clocks)
 
-    def _queue(self, runner: _Runner, marks: tuple[Any, Any, Any], stream: Any) -> None:
-        control, start, end = marks
-        slow_host = _HEAD_START_US < runner.host_us < math.inf
-        wait_us = 1.5 * runner.host_us if slow_host and not runner.waits_for_card else 0.0
+    def _queue(self, call: _TimedCall, events: tuple[Any, Any, Any], stream: Any) -> None:
+        """Queues one sample, and again behind a longer sleep whenever the card got to it too soon."""
+        control, start, end = events
+        slow_host = _HEAD_START_US < call.host_us < math.inf
+        wait_us = 1.5 * call.host_us if slow_host and not call.waits_for_card else 0.0
         for _ in range(_ATTEMPTS):
             began = time.perf_counter()
             if wait_us:
-                _hold(wait_us)
+                _sleep_on_card(wait_us)
             if self._warm:
                 self._restore()
-                runner.launch()
+                call.launch()
             self._restore()
             control.record(stream)
             if not self._warm:
-                self._track.flush()
+                self._shared.flush()
             start.record(stream)
-            runner.launch()
+            call.launch()
             end.record(stream)
             host_us = (time.perf_counter() - began) * 1e6
-            runner.host_us = min(runner.host_us, host_us)
-            if runner.waits_for_card or not control.query():
+            call.host_us = min(call.host_us, host_us)
+            if call.waits_for_card or not control.query():
                 return
-            wait_us = max(_LEAST_RETAKE_WAIT_US, 2 * min(host_us, runner.host_us + 2 * wait_us))
-        runner.waits_for_card = True
+            wait_us = max(_MIN_RETRY_WAIT_US, 2 * min(host_us, call.host_us + 2 * wait_us))
+        call.waits_for_card = True
 
     def _control_alone(self, samples: int) -> list[float]:
-        idle = EventTimer(self._track, None, warm=False)
-        return idle._time([_Runner(lambda: None)] * samples, lambda _: None).control_us
+        """Times the flush by itself."""
+        idle = EventTimer(self._shared, None, warm=False)
+        return idle._time([_TimedCall(lambda: None)] * samples, lambda _: None).control_us
 
-    def _graphed(self, run: Run) -> _Runner:
-        plain = _Runner(run)
+    def _graphed(self, run: Run) -> _TimedCall:
+        """Captures the call in a CUDA graph, unless it synchronises with the card."""
+        plain = _TimedCall(run)
         time_us = self._time([plain], lambda _: None).times_us[0]
         if plain.waits_for_card:
             return plain
-        # One count for all entrants, so that the events' cost weighs on each alike.
-        self._repeats = self._repeats or max(1, min(_MOST_REPEATS, int(_GRAPH_SPAN_US / max(time_us, 1.0))))
+        # All candidates repeat equally often, so that the events' cost adds the same to each.
+        self._repeats = self._repeats or max(1, min(_MAX_REPEATS, int(_GRAPH_SPAN_US / max(time_us, 1.0))))
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would also collect garbage and empty the allocator, at many times the cost.
@@ -179,17 +200,17 @@ class EventTimer:
                     run()
             finally:
                 graph.capture_end()
-        return _Runner(graph.replay, self._repeats)
+        return _TimedCall(graph.replay, self._repeats)
 
 
 @functools.cache
 def _capture_stream() -> Any:
-    """With its own cuBLAS workspace made beforehand, since nothing may be set up during a capture."""
+    """Returns a stream whose cuBLAS workspace exists already, since a capture cannot allocate one."""
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         torch.cuda.current_blas_handle()
     return stream
 
 
-def _hold(microseconds: float) -> None:
+def _sleep_on_card(microseconds: float) -> None:
     torch.cuda._sleep(int(microseconds * _CYCLES_PER_US))

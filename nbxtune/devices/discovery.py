@@ -1,22 +1,23 @@
-"""Finds out which device is here without opening it, and without importing torch."""
+"""Finds out which device a run should use, and what the store calls it, without opening it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import glob
-import importlib.util
 import os
 import re
 import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbxtune.core.errors import UsageError
-from nbxtune.core.trials import INTERPRETER
+from nbxtune.devices import builds
+from nbxtune.model.errors import UsageError
+from nbxtune.model.trials import INTERPRETER
 
 REHEARSAL = "a rehearsal, with real checks and meaningless times"
 
+_UNKNOWN_DEVICE = "an unknown device"
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _CARD_FILES = {
     "nvidia": (
@@ -31,20 +32,23 @@ _CARD_FILES = {
 
 @dataclass(frozen=True)
 class DeviceChoice:
+    """What a run's workers are to open."""
+
     kind: Literal["card", "interpreter", "offline"]
     backend: str = ""
-    """The name of Triton's backend for it."""
+    """Triton's backend for the card: `nvidia` or `amd`."""
     index: int = 0
     """The card that one worker opens."""
     target: str = ""
-    """The absent card that an offline device stands for."""
+    """The card that an offline device compiles for, such as `sm_90`."""
     remark: str = ""
+    """Shown on the run's first line, such as why it is a rehearsal."""
     cards: tuple[int, ...] = ()
     """The cards of the whole run. Empty: all that are visible, which only the driver can count."""
 
 
 def read_device(asked: str) -> tuple[Literal["auto", "cuda", "cpu"], tuple[int, ...]]:
-    """Reads `--device` into what it asks for, and the cards that it lists."""
+    """Parses `--device` into the kind of device, and the indices of the cards that it lists."""
     word = asked.strip().lower()
     if word in ("cpu", "interpreter", INTERPRETER):
         return "cpu", ()
@@ -59,7 +63,7 @@ def read_device(asked: str) -> tuple[Literal["auto", "cuda", "cpu"], tuple[int, 
 
 
 def choose(asked: str) -> DeviceChoice:
-    """What `--device` means on this machine."""
+    """Decides what `--device` means on this machine."""
     word, cards = read_device(asked)
     if word == "cpu":
         return DeviceChoice("interpreter", remark=REHEARSAL)
@@ -67,69 +71,120 @@ def choose(asked: str) -> DeviceChoice:
         return DeviceChoice("card", backend, cards=cards or ((0,) if _has_one_card(backend) else ()))
     if word != "auto":
         raise UsageError(
-            f"--device {asked.strip()}: no GPU is visible on this machine. "
+            f"--device {asked.strip()}: {_why_no_card() or 'no GPU is visible on this machine'}. "
             "Use --device auto or cpu for a rehearsal in Triton's interpreter."
         )
-    return DeviceChoice("interpreter", remark=f"no GPU found, so this is {REHEARSAL}")
+    remark = f"{_why_no_card() or 'no GPU found'}, so this is {REHEARSAL}"
+    if overwritten := builds.overwritten_triton():
+        remark += f". {overwritten.removesuffix('.')}"
+    return DeviceChoice("interpreter", remark=remark)
+
+
+def _why_no_card() -> str:
+    """Explains why a GPU that may well be there is not used. Returns an empty string if there is none."""
+    built_for = builds.torch_backend()
+    if built_for == "intel":
+        return "torch is built for XPU, and nbxtune cannot time kernels on Intel GPUs"
+    for backend in _CARD_FILES:
+        if backend != built_for and _has_card_files(backend) and not _cards_are_hidden():
+            return (
+                f"there is an {backend.upper()} GPU, but torch is not built for {builds.PLATFORMS[backend]}"
+            )
+    return ""
 
 
 def _has_one_card(backend: str) -> bool:
-    """True only where that is plain without asking the driver."""
+    """Tells whether just one card is visible. It says no wherever only the driver could tell."""
     if backend != "nvidia":
         return False
     return "," not in os.environ.get(_VISIBILITY[0], ",") or len(glob.glob(_CARD_FILES[backend][0])) == 1
 
 
 def count_cards() -> int:
+    """Asks torch, which may start the driver. Call it only in a process that will not fork."""
     import torch
 
     return torch.cuda.device_count()
 
 
 def card_is_present() -> bool:
-    """Whether a card is there and not hidden on purpose. It may still turn out to be unusable."""
+    """Tells whether a card is there and not hidden on purpose. It may still turn out to be unusable."""
     return _present_backend() is not None
 
 
 def _present_backend() -> str | None:
-    if any(os.environ.get(name, "0").strip() in ("", "-1") for name in _VISIBILITY):
-        return None
-    return _installed_backend()
+    return None if _cards_are_hidden() else _installed_backend()
+
+
+def hide_cards() -> None:
+    """Keeps this process and its children off every card. It has no effect once CUDA has started."""
+    os.environ.update(dict.fromkeys(_VISIBILITY, ""))
+
+
+def _cards_are_hidden() -> bool:
+    return any(os.environ.get(name, "0").strip() in ("", "-1") for name in _VISIBILITY)
 
 
 @functools.cache
 def _installed_backend() -> str | None:
-    return next((name for name, files in _CARD_FILES.items() if any(map(glob.glob, files))), None)
+    """Returns the backend of the cards that torch was built for, if the machine has one.
+
+    An NVIDIA card also counts with a CPU-only torch, which is then reported as a fault. An AMD card does not,
+    since any laptop with AMD graphics has /dev/kfd.
+    """
+    backend = builds.torch_backend() or "nvidia"
+    return backend if _has_card_files(backend) else None
+
+
+def _has_card_files(backend: str) -> bool:
+    return any(map(glob.glob, _CARD_FILES.get(backend, ())))
 
 
 @functools.cache
 def triton_version() -> str:
-    """Read from its source, since importing Triton is slow and it is packaged under several names."""
-    spec = importlib.util.find_spec("triton")
-    if spec is None or spec.origin is None:
-        return "none"
-    with open(spec.origin, encoding="utf-8") as source:
-        found = re.search(r"""__version__\s*=\s*['"]([^'"]+)""", source.read())
-    return found[1] if found else "unknown"
+    return builds.triton_version()
 
 
 def device_name(device: Any = None) -> str:
-    """The store's name for a card's index, a torch device or the current device. A name stands for itself."""
+    """Returns the store's name for a card's index, a torch device or the current device.
+
+    That is torch's name for it, or `cpu-interpreter` where there is no GPU. Other text is taken as a name.
+    """
     if device is None or str(device) == "cuda":
-        if name := _name_of_every_device():
-            return name
         torch = sys.modules.get("torch")
-        return _card_name(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
+        started = torch is not None and torch.cuda.is_initialized()
+        if name := _name_of_every_device(torch is not None, started):
+            return name
+        return _card_name(torch.cuda.current_device() if torch and started else 0)
     if indexed := re.fullmatch(r"(?:cuda:)?(\d+)", str(device)):
         return _card_name(int(indexed[1]))
     return INTERPRETER if str(device) in ("cpu", "interpreter") else str(device)
 
 
+def compiled_device_name() -> str:
+    """Returns the name of the device that a compiled kernel runs on, which is never the interpreter."""
+    name = device_name()
+    return _UNKNOWN_DEVICE if name == INTERPRETER else name
+
+
 @functools.cache
-def _name_of_every_device() -> str | None:
-    """None unless the cards are known to be alike. Asking torch would take seconds, and start CUDA."""
-    if not card_is_present():
-        return INTERPRETER
+def _name_of_every_device(torch_is_imported: bool, cuda_is_started: bool) -> str | None:
+    """Returns the name that all visible devices share, or None if they differ or that cannot be told yet.
+
+    torch has the last word, but is asked only when that is free: importing it takes seconds, and a process
+    that has started CUDA can no longer fork.
+    """
+    if cuda_is_started:
+        names = set(map(_card_name, range(count_cards())))
+        return names.pop() if len(names) == 1 else None
+    if backend := _present_backend():
+        return _name_from_nvml() if backend == "nvidia" else None
+    if torch_is_imported or builds.torch_backend() == "intel":
+        return _name_of_other_accelerator()
+    return INTERPRETER
+
+
+def _name_from_nvml() -> str | None:
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         import pynvml
 
@@ -137,12 +192,23 @@ def _name_of_every_device() -> str | None:
         stack.callback(pynvml.nvmlShutdown)
         cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         (name,) = {str(pynvml.nvmlDeviceGetName(card)) for card in cards}
-        # A partition has a name of its own.
+        # A MIG partition has a name of its own.
         with contextlib.suppress(pynvml.NVMLError_NotSupported):
             if any(pynvml.nvmlDeviceGetMigMode(card)[0] for card in cards):
                 return None
-        return name
+        # On a Jetson, NVML adds the driver to the name that torch gives.
+        return name.removesuffix(" (nvgpu)")
     return None
+
+
+def _name_of_other_accelerator() -> str:
+    """Asks torch about a device that has none of the files in `_CARD_FILES`, such as an Intel GPU."""
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not (module := torch.get_device_module(accelerator)).device_count():
+        return INTERPRETER
+    return str(module.get_device_name()) if hasattr(module, "get_device_name") else _UNKNOWN_DEVICE
 
 
 @functools.cache
@@ -152,7 +218,7 @@ def _card_name(index: int) -> str:
 
 
 def memory_gb(name: str) -> float | None:
-    """All the memory of the named device, if it is in this machine."""
+    """Returns the total memory of the named device, or None if it is not in this machine."""
     if name == INTERPRETER:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
     index = 0
@@ -164,7 +230,7 @@ def memory_gb(name: str) -> float | None:
 
 
 def _properties(index: int) -> Any:
-    # Only torch knows for sure how the visible cards are numbered, and a program with a card to serve has it.
+    # Only torch knows for sure how the visible cards are numbered.
     import torch
 
     return torch.cuda.get_device_properties(index) if index < torch.cuda.device_count() else None

@@ -8,15 +8,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _CGROUPS = Path("/sys/fs/cgroup")
-_UNREADABLE = (OSError, ValueError, IndexError, RuntimeError, psutil.Error)
+# This module also runs inside users' programs, whose environment may lack psutil.
+_UNREADABLE = (ImportError, OSError, ValueError, IndexError, RuntimeError)
 
 
 def available_bytes() -> int | None:
+    """The free memory of the host or of the tightest cgroup, whichever is less. None if it is unknown."""
     readings = []
     with contextlib.suppress(*_UNREADABLE):
+        import psutil
+
         readings.append(psutil.virtual_memory().available)
     for limit, usage, reclaimable, controller in (
         ("memory.max", "memory.current", "inactive_file", ""),
@@ -32,12 +34,15 @@ def available_bytes() -> int | None:
 
 def swap_used_bytes() -> int | None:
     try:
+        import psutil
+
         return int(psutil.swap_memory().used)
     except _UNREADABLE:
         return None
 
 
 def usable_cores() -> int:
+    """The cores that this process may run on, or fewer if a cgroup has a CPU quota."""
     cores = len(os.sched_getaffinity(0))
     for files, controller in ((("cpu.max",), ""), (("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu")):
         for group in _groups(controller):
@@ -49,7 +54,7 @@ def usable_cores() -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it. The empty controller is version 2's."""
+    """The folders of this process's cgroup and of those above it. For cgroup v2, `controller` is ""."""
     with contextlib.suppress(*_UNREADABLE):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

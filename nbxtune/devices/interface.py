@@ -6,51 +6,37 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from nbxtune.core.plan import Timing
-from nbxtune.core.trials import DeviceInfo, Samples
-from nbxtune.devices.discovery import DeviceChoice
+from nbxtune.model.spec import Timing
+from nbxtune.model.trials import DeviceInfo, Samples
 
 if TYPE_CHECKING:
     import torch
 
 Run: TypeAlias = Callable[[], object]
-"""One whole call. The same object stands for the same trial, so a timer may remember things about it."""
+"""One call of the host function. A candidate keeps the same object, so a timer may cache by it."""
 
 
 class Timer(Protocol):
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
-        """Times each run once, in order, and tells `at` which one it is busy with."""
+        """Times each run once, in order. It first calls `at` with the run's index, to blame a crash on it."""
 
 
 class Device(Protocol):
     info: DeviceInfo
     torch_device: torch.device
     own_bytes: int
-    """What its timer holds."""
+    """The memory that its timer keeps allocated."""
 
     def available_bytes(self) -> int | None:
-        """Includes what this process could free."""
+        """Returns the free memory plus what this process could free, or None if that is unknown."""
 
     def synchronize(self) -> None: ...
 
     def tidy(self) -> None:
-        """Comes between keys."""
+        """Frees cached memory between keys."""
 
-    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> Timer: ...
+    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> Timer:
+        """Makes a timer. `restore` resets the inputs before each sample, for calls that change them."""
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
-        """Surrounds all of the user's code."""
-
-
-def open_device(choice: DeviceChoice) -> Device:
-    if choice.kind == "card":
-        from nbxtune.devices.cuda import Card
-
-        return Card(choice.index)
-    if choice.kind == "offline":
-        from nbxtune.devices.offline import AbsentCard
-
-        return AbsentCard(choice.target)
-    from nbxtune.devices.interpreter import Interpreter
-
-    return Interpreter()
+        """Returns the context that all of the user's code must run in, such as the card's lock."""

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from nbxtune.core.plan import Timing
-from nbxtune.core.trials import INTERPRETER, DeviceInfo, Samples
 from nbxtune.devices import discovery, host
 from nbxtune.devices.interface import Run
-from nbxtune.launch import interpreter
+from nbxtune.model.spec import Timing
+from nbxtune.model.trials import INTERPRETER, DeviceInfo, Samples
+from nbxtune.triton_adapter import interpreter
 
 
 class Interpreter:
@@ -28,10 +28,10 @@ class Interpreter:
         return host.available_bytes()
 
     def synchronize(self) -> None:
-        """A launch is over when it returns."""
+        """Does nothing, since a launch has finished when it returns."""
 
     def tidy(self) -> None:
-        """Host memory goes back as it is freed."""
+        """Does nothing, since torch does not cache host memory."""
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None) -> _WallClock:
         return _WallClock(restore)
@@ -50,7 +50,7 @@ class _WallClock:
         for position, run in enumerate(runs):
             at(position)
             if not self.is_warm:
-                # A worker that was replaced after the screen has yet to pay for its first launch.
+                # A process's first launch is slow, and a worker that was just restarted has made none.
                 self._time_us(run)
                 self.is_warm = True
                 at(position)

@@ -1,8 +1,9 @@
-"""A card that is not there: enough of one for host code to run dry, so that its binaries can be compiled."""
+"""Imitates a card well enough for host code to run without launching, so that binaries can be compiled."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -11,40 +12,43 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nbxtune.core.plan import Timing
-from nbxtune.core.trials import DeviceInfo
 from nbxtune.devices import discovery
-from nbxtune.devices.targets import KNOWN_CARDS
-from nbxtune.launch import drivers
+from nbxtune.devices.targets import KNOWN_CARDS, USUAL_CARD, KnownCard
+from nbxtune.model.spec import Timing
+from nbxtune.model.trials import DeviceInfo, Target
+from nbxtune.triton_adapter import drivers
 
 _CARD = torch.device("cuda", 0)
 
 
 class AbsentCard:
+    """The device of `plan`. It allocates nothing and launches nothing."""
+
     own_bytes = 0
     torch_device = _CARD
 
-    def __init__(self, name: str) -> None:
-        self._card = KNOWN_CARDS[name]
+    def __init__(self, name: str, card: KnownCard | None = None) -> None:
+        self._card = card or KNOWN_CARDS[name]
         self.info = DeviceInfo(name, discovery.triton_version(), self._card.target)
-        drivers.stand_in_for(self._card.target, _CARD)
+        drivers.stand_in_for(self._card.target, _CARD, self._card.processors)
 
     def available_bytes(self) -> int | None:
         return None
 
     def synchronize(self) -> None:
-        """Nothing is ever launched."""
+        """Does nothing, since nothing is launched."""
 
     def tidy(self) -> None:
-        """Nothing is ever allocated."""
+        """Does nothing, since nothing is allocated."""
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None) -> NoReturn:
         raise TypeError("nothing can be timed on a card that is not there")
 
     @contextlib.contextmanager
     def hosting(self) -> Iterator[None]:
+        """Makes `torch.cuda` describe this card, and puts meta tensors in place of tensors on it."""
         arch = self._card.target.arch
-        major, minor = divmod(arch, 10) if isinstance(arch, int) else (int(arch[3]), int(arch[4]))
+        major, minor = divmod(arch, 10) if isinstance(arch, int) else (int(arch[3:-2]), int(arch[-2], 16))
         properties = types.SimpleNamespace(
             name=self._card.model,
             major=major,
@@ -64,16 +68,32 @@ class AbsentCard:
             "get_device_capability": (major, minor),
             "get_device_properties": properties,
         }
-        with mock.patch.multiple(torch.cuda, **{n: _always(a) for n, a in answers.items()}), _WithoutMemory():
+        with (
+            mock.patch.multiple(torch.cuda, **{n: _always(a) for n, a in answers.items()}),
+            _MetaTensorMode(),
+        ):
             yield
+
+
+def without_cards(target: Target, name: str = "") -> contextlib.AbstractContextManager[None]:
+    """Hides the real cards from this process for good, and returns a context in which a stand-in answers.
+
+    A compile worker imports the user's module in it. A module that makes a tensor on the card as it is
+    imported would otherwise open a CUDA context in every worker. `name` is the real card's.
+    """
+    discovery.hide_cards()
+    by_arch = {card.target.arch: card for card in KNOWN_CARDS.values()}
+    similar = by_arch.get(target.arch, KNOWN_CARDS[USUAL_CARD])
+    card = dataclasses.replace(similar, target=target, model=name or similar.model)
+    return AbsentCard(card.model, card).hosting()
 
 
 def _always(answer: object) -> Any:
     return lambda *_, **__: answer
 
 
-class _WithoutMemory(TorchFunctionMode):
-    """Tensors asked for on the card are made as meta tensors, which then claim to be on it."""
+class _MetaTensorMode(TorchFunctionMode):
+    """Creates a meta tensor wherever one on the card is asked for, and makes it claim to be on the card."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(func, "__self__", None), "__name__", None) or getattr(func, "__name__", "")
@@ -85,7 +105,7 @@ class _WithoutMemory(TorchFunctionMode):
             if args[0].is_meta and name in ("device", "is_cuda"):
                 return _CARD if name == "device" else True
             if args[0].is_meta and name in ("item", "__int__", "__index__", "__float__", "__bool__"):
-                # There are no values to read. One keeps loops and divisions going.
+                # A meta tensor has no value. Answer 1, which is safe as a loop bound and as a divisor.
                 return func(torch.ones((), dtype=args[0].dtype))
         return func(*map(_meta_for_card, args), **{k: _meta_for_card(v) for k, v in (kwargs or {}).items()})
 

@@ -1,4 +1,4 @@
-"""Recorded samples as a device's memory: from a run's journal, or from a file of raw samples."""
+"""Reads the recorded samples that `--replay` uses, from a run's journal or a file of raw samples."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbxtune.core.errors import UsageError
-from nbxtune.core.keys import Config, Key, Shape, digest
-from nbxtune.core.records import from_data, read_key
-from nbxtune.core.verdicts import EXCLUDING, Exclusion, Verdict
+from nbxtune.model.errors import UsageError
+from nbxtune.model.json_data import from_data, read_key
+from nbxtune.model.keys import Config, Key, Shape, digest
+from nbxtune.model.verdicts import EXCLUDING, Exclusion, Verdict
 
-_LARGEST_BYTES = 2**30
+_MAX_BYTES = 2**30
 
 
 @dataclass
@@ -24,7 +24,7 @@ class RecordedKey:
     shape: Shape
     configs: list[Config] = field(default_factory=list)
     outcomes: dict[str, list[float] | Exclusion] = field(default_factory=dict)
-    """By the config's digest."""
+    """Each config's samples in microseconds, or why it was out, by the config's digest."""
 
     def add(self, config: Any, outcome: list[float] | Exclusion) -> None:
         if isinstance(outcome, list) and not all(0 < time < math.inf for time in outcome):
@@ -44,10 +44,10 @@ def read_recording(path: Path) -> Recording:
     file = path / "journal.jsonl" if path.is_dir() else path
     try:
         with open(file, "rb") as stream:
-            is_packed = stream.read(2) == b"\x1f\x8b"
-        with (gzip.open if is_packed else open)(file, "rb") as stream:
-            content = stream.read(_LARGEST_BYTES + 1)
-        if len(content) > _LARGEST_BYTES:
+            is_gzip = stream.read(2) == b"\x1f\x8b"
+        with (gzip.open if is_gzip else open)(file, "rb") as stream:
+            content = stream.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
             raise ValueError("it is larger than 1 GiB")
         is_journal = b'"event"' in content.partition(b"\n")[0][:200]
         recording = _from_journal(content) if is_journal else _from_samples(json.loads(content), path)
@@ -87,7 +87,7 @@ def _from_samples(data: Any, path: Path) -> Recording:
 
 
 def _has_samples(event: Any, recording: Recording) -> bool:
-    """Of a run on unlike cards, the first kind's are replayed."""
+    """Tells whether a key was timed on the run's first kind of card, which is the only kind replayed."""
     kind = event["result"]["device"], event["result"]["triton"]
     return kind == (recording.device, recording.triton) and any(c["samples_us"] for c in event["candidates"])
 

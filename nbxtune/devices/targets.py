@@ -1,4 +1,4 @@
-"""The cards that can be compiled for without being there, and what their binaries use."""
+"""Lists the cards that `plan --target` can compile for, and reads the resources that a binary uses."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-from nbxtune.core.errors import UsageError
-from nbxtune.core.trials import Target
+from nbxtune.model.errors import UsageError
+from nbxtune.model.trials import Target
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ USUAL_CARD = "sm_90"
 
 
 def known_name(written: str) -> str:
+    """Returns the key in `KNOWN_CARDS` for a spelling such as sm90, sm_90a or H100."""
     for name, card in KNOWN_CARDS.items():
         if written.strip().lower().removesuffix("a") in (name, name.replace("_", ""), card.model.lower()):
             return name
@@ -39,7 +40,7 @@ def known_name(written: str) -> str:
 
 
 def resources(compiled: Any) -> dict[str, int]:
-    """Shared memory, registers a thread, and bytes spilled a thread."""
+    """Returns a binary's shared memory, and its registers and spilled bytes for each thread."""
     found = {"shared_bytes": int(compiled.metadata.shared)}
     if assembly := compiled.asm.get("amdgcn"):
         fields = {

@@ -1,4 +1,4 @@
-"""Index arithmetic shared by the kernels: how wide it must be, and what is aligned."""
+"""Index helpers shared by the kernels: when offsets need 64 bits, and how far loads can be vectorised."""
 
 import math
 
@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-# The last tile of an axis counts a little past the end before it is masked.
+# A little under 2^31, since the last tile of an axis computes offsets past the end before masking them.
 _INT32_REACH = 2**31 - 2**16
 
 
 def needs_int64(*tensors: torch.Tensor | None) -> bool:
-    """Whether an index or an offset into any of the tensors could overflow 32 bits."""
+    """Tells whether an index or an offset into any of the tensors could overflow 32 bits."""
     return any(_reach(tensor) >= _INT32_REACH for tensor in tensors if tensor is not None)
 
 
@@ -21,7 +21,7 @@ def _reach(tensor: torch.Tensor) -> int:
 
 
 def alignment(*values: int) -> int:
-    """The largest power of two that divides all the values, up to the 8 halves of a 16-byte load."""
+    """Returns the largest power of two that divides all the values, up to 8: a 16-byte load of fp16."""
     return math.gcd(8, *values)
 
 

@@ -86,7 +86,7 @@ def product_kernel(
 
 
 def empty_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The output for two matrices, or for two batches of them."""
+    """Allocates the output for two matrices, or for two batches of them."""
     if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
     return torch.empty((*a.shape[:-1], b.shape[-1]), dtype=dtype, device=a.device)
@@ -103,7 +103,7 @@ def multiply_into(
     precision: str,
     config: Mapping[str, Any],
 ) -> torch.Tensor:
-    """Fill and return an `empty_product` of `a` and `b`."""
+    """Computes `alpha * a @ b + beta * bias` into `out`, which `empty_product` made, and returns it."""
     if bias is not None:
         bias = _broadcast_bias(bias, out)
     if beta == 0:
@@ -146,5 +146,5 @@ def _broadcast_bias(bias: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 
 def _strides(matrices: torch.Tensor) -> tuple[int, int, int]:
-    """The batch, row and column strides, where a lone matrix is a batch of one."""
+    """Returns the batch, row and column strides. A single matrix is a batch of one."""
     return matrices.stride(0) if matrices.dim() == 3 else 0, matrices.stride(-2), matrices.stride(-1)

@@ -118,7 +118,7 @@ def reference(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> torch.Tensor:
-    """The oracle when given fp64, and torch's own kernel when given the real inputs."""
+    """Computes the same in torch: the reference when given fp64, and the baseline otherwise."""
     return torch.nn.functional.avg_pool2d(
         x,
         kernel_size,

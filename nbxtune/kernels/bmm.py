@@ -31,7 +31,7 @@ def baddbmm(
 
     One operand may be 16-bit where the other is fp32; the bias and the result are then fp32.
     `precision` applies to fp32 results: "ieee" is plain fp32, "tf32" keeps 10 bits of each
-    mantissa for the tensor cores, and "tf32x3" wins most of the rest back with three such products.
+    mantissa for the tensor cores, and "tf32x3" recovers most of the lost bits with three such products.
     """
     check_rank(3, a=a, b=b)
     check_operands(a.dtype, a.device)
@@ -48,7 +48,7 @@ def baddbmm(
 
 
 def _stored_config(a: torch.Tensor, b: torch.Tensor, precision: str, *, has_bias: bool) -> Any:
-    """The winner from whichever kernel of the bundled campaigns makes this kind of call."""
+    """Looks up the winner under whichever kernel of the bundled campaigns tunes this kind of call."""
     shape: dict[str, Any] = {"batch": a.shape[0], "M": a.shape[1], "N": b.shape[2], "K": a.shape[2]}
     if torch.float32 in (a.dtype, b.dtype):
         name = "bmm/mixed" if a.dtype != b.dtype else "bmm/tf32" if precision == "tf32" else "bmm/fp32"
@@ -67,7 +67,7 @@ def reference(
     alpha: float = 1.0,
     precision: str = "ieee",
 ) -> torch.Tensor:
-    """The oracle for `bmm` and `baddbmm`. Every precision is held to the same answer."""
+    """Computes `bmm` or `baddbmm` in torch. Every precision is checked against the same result."""
     if bias is None:
         product = torch.bmm(a, b)
         return product if alpha == 1 else alpha * product
@@ -83,12 +83,13 @@ def baseline(
     alpha: float = 1.0,
     precision: str = "ieee",
 ) -> torch.Tensor:
-    """cuBLAS at the same accuracy: torch has no tf32x3, so that races IEEE, and it mixes no dtypes."""
+    """Calls cuBLAS at the same accuracy. torch lacks tf32x3 and mixed dtypes, so those run in fp32."""
     dtype = torch.promote_types(a.dtype, b.dtype)
     settings = torch.backends.cuda.matmul
-    previous = settings.allow_tf32
-    settings.allow_tf32 = precision == "tf32"
+    # Not `allow_tf32`, which raises once a program has set `fp32_precision`.
+    previous = settings.fp32_precision
+    settings.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     try:
         return reference(a.to(dtype), b.to(dtype), bias, beta=beta, alpha=alpha)
     finally:
-        settings.allow_tf32 = previous
+        settings.fp32_precision = previous

@@ -163,7 +163,7 @@ def reference(
     dilation: IntOrPair = 1,
     groups: int = 1,
 ) -> torch.Tensor:
-    """The oracle when given fp64, and cuDNN when given the kernel's own inputs."""
+    """Computes the same in torch: the reference when given fp64, and the cuDNN baseline otherwise."""
     return torch.nn.functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
 

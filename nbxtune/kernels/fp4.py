@@ -1,7 +1,7 @@
 """C = A @ B.T for block-scaled FP4 operands: a persistent kernel fed by TMA descriptors, with split-K.
 
-From sm_100 on, the tensor cores take tiles of 128 rows as they are. That path compiles, but has not been run
-on a card. Otherwise each tile is decoded to fp16 first. `fp4_format` describes the operands.
+From sm_100 on, the tensor cores multiply FP4 directly, in tiles of 128 rows or more. That path compiles, but
+has not been run on a card. Otherwise each tile is decoded to fp16 first. `fp4_format` describes the operands.
 """
 
 import torch
@@ -139,7 +139,7 @@ def _descriptors(
 
 
 def _describe_device(device: torch.device) -> tuple[int, bool]:
-    """How many multiprocessors it has, and whether its tensor cores take FP4."""
+    """Returns the number of multiprocessors, and whether the tensor cores take FP4."""
     if device.type == "cpu":
         return _INTERPRETER_SMS, False
     major, _ = torch.cuda.get_device_capability(device)

@@ -12,7 +12,7 @@ VALUES_PER_SCALE = 16
 def random_operands(
     M: int, N: int, K: int, dtype: torch.dtype, device: torch.device | str
 ) -> dict[str, torch.Tensor | torch.dtype]:
-    """The arguments of a product whose result has `dtype`."""
+    """Makes random arguments for `fp4_gemm`, for a result of `dtype`."""
 
     def values(rows: int) -> torch.Tensor:
         return torch.randint(256, (rows, K // 2), dtype=torch.uint8, device=device)
@@ -26,7 +26,7 @@ def random_operands(
 
 
 def decode(packed: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The matrix that `packed` and `scales` stand for. It is exact in fp16, bf16 and anything wider."""
+    """Unpacks and scales a matrix. The result is exact in fp16, bf16 and anything wider."""
     # The table is computed on the device, since copying one there would make the host wait.
     code = torch.arange(16, device=packed.device)
     exponent, half = code >> 1 & 3, (code & 1) / 2

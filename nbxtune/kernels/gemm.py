@@ -89,7 +89,7 @@ def gemm(a: torch.Tensor, b: torch.Tensor, config: dict[str, int] | None = None)
 
 
 def torch_gemm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The reference when it is handed fp64, and the cuBLAS baseline when it is not."""
+    """Computes the same in torch: the reference when given fp64, and the cuBLAS baseline otherwise."""
     return a @ b.T
 
 

@@ -36,7 +36,7 @@ def sum_partials_kernel(partials, out, size, splits, BLOCK_SPLITS: tl.constexpr,
 
 
 def allocate_partials(out: torch.Tensor, splits: int) -> torch.Tensor:
-    """Where the product kernel writes: an fp32 matrix for each split, or `out` itself if there is one."""
+    """Returns the product kernel's output: an fp32 matrix for each split, or `out` if K is not split."""
     if splits < 1:
         raise ValueError(f"SPLIT_K must be at least 1, not {splits}")
     if splits == 1:
@@ -45,7 +45,7 @@ def allocate_partials(out: torch.Tensor, splits: int) -> torch.Tensor:
 
 
 def sum_partials(partials: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Finish the product in `out`, and return it."""
+    """Adds the splits' partial products into `out`, and returns it."""
     if partials is not out:
         splits = len(partials)
         block_splits = triton.next_power_of_2(splits)

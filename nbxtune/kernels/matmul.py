@@ -34,7 +34,7 @@ def reference(
     beta: float = 1.0,
     alpha: float = 1.0,
 ) -> torch.Tensor:
-    """The oracle for both products when given fp64, and cuBLAS when given the kernel's own inputs."""
+    """Computes the same in torch: the reference when given fp64, and the cuBLAS baseline otherwise."""
     if bias is None:
         bias, beta = a.new_empty(()), 0.0
     return torch.addmm(bias, a, b, beta=beta, alpha=alpha)

@@ -166,13 +166,13 @@ def qr(a: torch.Tensor, config: dict[str, int] | None = None) -> tuple[torch.Ten
 
 
 def torch_qr(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The baseline: cuSOLVER or cuBLAS, as torch sees fit."""
+    """The baseline: `torch.geqrf`, which picks between cuSOLVER and cuBLAS."""
     packed, taus = torch.geqrf(a)
     return packed, taus
 
 
 def _panel_layout(rows: int, config: dict[str, int]) -> tuple[int, int, int]:
-    """The height, width and warps of a panel. A tall one is narrowed until it fits in registers."""
+    """Returns a panel's height, width and warps. A tall one is narrowed until it fits in registers."""
     height = max(triton.next_power_of_2(rows), 32)
     width = min(config["PANEL"], _PANEL_VALUES // height)
     warps = height * width // (32 * config["PANEL_VALUES_PER_THREAD"])

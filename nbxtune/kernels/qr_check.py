@@ -12,7 +12,7 @@ _REFLECTORS_AT_ONCE = 128
 def mixed_rank_batch(
     batch: int, m: int, n: int, dtype: torch.dtype, device: torch.device | str
 ) -> dict[str, torch.Tensor]:
-    """Normal matrices. Of every four, the second has zero and repeated columns, and the fourth has rank 1."""
+    """Makes random matrices. Of every four, the second has zero and repeated columns, the fourth rank 1."""
     a = torch.randn((batch, m, n), dtype=dtype, device=device)
     a[1::4, :, 1::3] = a[1::4, :, : n - 1 : 3]
     a[1::4, :, ::5] = 0
@@ -21,7 +21,7 @@ def mixed_rank_batch(
 
 
 def qr_deviation(inputs: dict[str, torch.Tensor], result: tuple[torch.Tensor, torch.Tensor]) -> float:
-    """The length of the worst column of Q^T Q - I, or of Q R - A relative to that column of A, in fp64."""
+    """Returns the largest column norm of Q^T Q - I, or of Q R - A relative to A's column, in fp64."""
     a = inputs["a"].double()
     packed, taus = (part.double() for part in result)
     q = _form_q(packed, taus)
@@ -32,12 +32,12 @@ def qr_deviation(inputs: dict[str, torch.Tensor], result: tuple[torch.Tensor, to
     residual = torch.baddbmm(a, q, r, beta=-1).norm(dim=1) / lengths
     gram = q.mT @ q
     gram.diagonal(dim1=1, dim2=2).sub_(1)
-    # torch.maximum hands a NaN on, where Python's max might drop it.
+    # torch.maximum propagates a NaN, where Python's max might drop it.
     return torch.maximum(residual.max(), gram.norm(dim=1).max()).item()
 
 
 def _form_q(packed: torch.Tensor, taus: torch.Tensor) -> torch.Tensor:
-    """`torch.linalg.householder_product`, which on a GPU takes the matrices one by one, for a whole batch."""
+    """Builds Q for a whole batch. On a GPU, `torch.linalg.householder_product` takes one at a time."""
     batch, reflectors = taus.shape
     q = packed.new_zeros((batch, packed.shape[1], reflectors))
     q.diagonal(dim1=1, dim2=2).fill_(1)

@@ -1,21 +1,22 @@
-"""What `diff`, `merge` and `prune` found or did, as lines and as JSON."""
+"""Shows what `diff`, `merge` and `prune` found or did, as lines or as JSON."""
 
 from __future__ import annotations
 
 import itertools
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nbxtune.core.keys import describe
-from nbxtune.core.records import to_data
-from nbxtune.core.text import count
-from nbxtune.core.units import format_time_us
+from nbxtune.model.json_data import to_data
+from nbxtune.model.keys import describe
+from nbxtune.model.text import count
+from nbxtune.model.units import format_time_us
 from nbxtune.report.screen import Screen
-from nbxtune.store.diff import FAILING, Change, Comparison, Difference
+from nbxtune.store.diff import FAILING, Change, Comparison, Difference, changed_guards
 from nbxtune.store.entry import Entry
+from nbxtune.store.listing import Listing
 from nbxtune.store.merge import Merged
-from nbxtune.store.store import Listing
 
 
 def show_diff(screen: Screen, comparison: Comparison) -> None:
@@ -44,6 +45,7 @@ def diff_data(comparison: Comparison) -> dict[str, Any]:
         "differences": [_name(each.entry) | to_data(each) for each in comparison.differences],
         "unchanged": len(comparison.pairs) - len(comparison.differences),
         "unreadable": comparison.unreadable,
+        "conflicts": comparison.conflicts,
     }
 
 
@@ -69,6 +71,7 @@ def merge_data(root: Path, merged: Merged, *, dry_run: bool) -> dict[str, Any]:
         "set_aside": [_name(entry) | {"reason": entry.reason} for entry in merged.set_aside],
         "unchanged": merged.unchanged,
         "unreadable": merged.unreadable,
+        "conflicts": merged.conflicts,
     }
 
 
@@ -79,8 +82,13 @@ def show_prune(screen: Screen, root: Path, pruned: Listing, *, dry_run: bool) ->
 
 
 def prune_data(root: Path, pruned: Listing, *, dry_run: bool) -> dict[str, Any]:
-    dropped = to_data(pruned.entries)
-    return {"store": str(root), "dry_run": dry_run, "dropped": dropped, "unreadable": pruned.unreadable}
+    return {
+        "store": str(root),
+        "dry_run": dry_run,
+        "dropped": to_data(pruned.entries),
+        "unreadable": pruned.unreadable,
+        "conflicts": pruned.conflicts,
+    }
 
 
 def _what_changed(difference: Difference) -> str:
@@ -95,8 +103,29 @@ def _what_changed(difference: Difference) -> str:
     parts = [f"{name} {before} -> {after}" for name, (before, after) in pairs if before != after]
     if not difference.not_compared:
         times = f"{format_time_us(old.time_us)} -> {format_time_us(new.time_us)}"
-        parts.insert(0, f"{times} ({new.time_us / old.time_us - 1:+.0%})")
+        parts.insert(0, f"{times} ({old.time_us / new.time_us:.2f}x)")
+    if Change.CODE in difference.changes:
+        code = dict.fromkeys(name for name, _ in sorted(old.fingerprint.items() ^ new.fingerprint.items()))
+        parts.append(f"proven for another {' and '.join(code)}")
+    if Change.LIMITS in difference.changes:
+        parts.append(f"where {_limits(old, new)} -> {_limits(new, old)}")
+    parts += [_guard_change(name, *values) for name, values in changed_guards(old, new).items()]
     return ", ".join(parts)
+
+
+def _limits(entry: Entry, other: Entry) -> str:
+    text = "; ".join(entry.where) or "anywhere"
+    return f"{text} (timed at {describe(entry.proof.shapes[0])})" if entry.where == other.where else text
+
+
+def _guard_change(name: str, old: Any, new: Any) -> str:
+    if name == "lookup_only":
+        return f"now only for `lookup`, since {new}" if new else "no longer only for `lookup`"
+    if name == "forms":
+        dropped, added = [each for each in old if each not in new], [each for each in new if each not in old]
+        how = "; ".join(added[0].differences(dropped[0], {})) if added and dropped else ""
+        return f"launch signatures: {len(dropped)} dropped and {len(added)} added{how and f' ({how})'}"
+    return f"{name} {json.dumps(to_data(old))} -> {json.dumps(to_data(new))}"
 
 
 def _winner(entry: Entry) -> str:

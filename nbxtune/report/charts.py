@@ -1,4 +1,4 @@
-"""Where the marks of the page's charts go. The template draws them."""
+"""Works out the coordinates of the HTML report's charts. The template draws them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LEFT, RIGHT, TOP, BOTTOM = 40, 534, 8, 182
 
 _MOST_TICKS = 6
 _RATIOS = (1e-6, 1e6)
-_LADDERS = (
+_TICK_STEPS = (
     (1, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 2, 3, 5),
     (1, 1.2, 1.5, 2, 3, 5),
     (1, 1.5, 2, 3, 5),
@@ -25,11 +25,12 @@ _LADDERS = (
 
 
 class Frame:
-    """Keys from left to right, and ratios upwards on a logarithmic scale that always shows 1."""
+    """A chart's axes: keys from left to right, and ratios upwards on a log scale that always shows 1."""
 
     def __init__(self, keys: int, ratios: Sequence[float]) -> None:
         self._step = (RIGHT - LEFT) / keys
-        self._low, self._high = _clamped(min([1.0, *ratios])) / 1.04, _clamped(max([1.15, *ratios])) * 1.04
+        low, high = _clamped(min([1.0, *ratios])), _clamped(max([1.0, *ratios]))
+        self._low, self._high = low / 1.04, max(high, low * 1.15) * 1.04
         self.radius = round(min(4.0, max(1.1, self._step * 0.45)), 1)
         self.bar_width = round(min(14.0, max(0.3, self._step * 0.7)), 2)
 
@@ -42,8 +43,8 @@ class Frame:
 
     @property
     def ticks(self) -> list[float]:
-        for ladder in _LADDERS:
-            above = [step * 10**power for power in range(7) for step in ladder]
+        for steps in _TICK_STEPS:
+            above = [step * 10**power for power in range(7) for step in steps]
             below = [float(f"{1 / ratio:.2g}") for ratio in above[1:]]
             ticks = sorted(ratio for ratio in (*below, *above) if self._low <= ratio <= self._high)
             if len(ticks) <= _MOST_TICKS:
@@ -52,8 +53,8 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Rivals:
-    """One key: the default's and the library's time over the winner's."""
+class Speedups:
+    """How many times faster one key's winner is than the default and than the library."""
 
     place: int
     default: float | None
@@ -62,7 +63,7 @@ class Rivals:
 
 @dataclass(frozen=True)
 class Spread:
-    """One key: its candidates' times over the best one's."""
+    """The speeds of one key's candidates, where the best one's is 1."""
 
     place: int
     lower_quartile: float
@@ -71,9 +72,9 @@ class Spread:
     worst: float
 
 
-def rivals(kernel: Findings) -> tuple[Frame, list[Rivals]]:
+def speedups(kernel: Findings) -> tuple[Frame, list[Speedups]]:
     marks = [
-        Rivals(place, record.result.gain, findings.against_library(record))
+        Speedups(place, record.result.gain, findings.against_library(record))
         for place, record in enumerate(kernel.keys)
     ]
     ratios = [ratio for mark in marks for ratio in (mark.default, mark.library) if ratio]
@@ -84,7 +85,7 @@ def spreads(kernel: Findings) -> tuple[Frame, list[Spread]]:
     marks = []
     for place, ranking in enumerate(kernel.rankings):
         if len(ranking) > 1:
-            ratios = [time_us / ranking[0][0] for time_us, _ in ranking]
+            ratios = [ranking[0][0] / time_us for time_us, _ in ranking]
             lower, median, upper = statistics.quantiles(ratios, method="inclusive")
             marks.append(Spread(place, lower, median, upper, ratios[-1]))
     return Frame(len(kernel.keys), [mark.worst for mark in marks]), marks

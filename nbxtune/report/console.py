@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TextIO
 
 from rich import progress
 
-from nbxtune.core.events import (
+from nbxtune.model.events import (
     Event,
     KeyFinished,
     KeyResult,
@@ -17,8 +18,8 @@ from nbxtune.core.events import (
     RunStarted,
     kind_label,
 )
-from nbxtune.core.trials import INTERPRETER
-from nbxtune.core.verdicts import EXCLUDING, Tag
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.verdicts import EXCLUDING, Tag
 from nbxtune.report import lines
 from nbxtune.report.screen import Screen
 from nbxtune.report.winners import LEGEND, REHEARSAL_LEGEND, show_winners
@@ -32,6 +33,7 @@ class RunConsole:
         self._lines = lines.KeyLines(verbose=verbose)
         self._bar: progress.Progress | None = None
         self._kinds: list[tuple[str, str]] = []
+        self._values_to_add: dict[str, list[dict[str, int]]] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStarted):
@@ -40,20 +42,21 @@ class RunConsole:
         elif isinstance(event, Notice):
             self._say(event.tag, event.text)
         elif isinstance(event, KeyFinished):
+            self._values_to_add.setdefault(event.result.key.kernel, []).append(event.work.values_to_add)
             for tag, text in self._lines.of(event):
-                self._say(tag, self._whose(event.result) + text)
+                self._say(tag, self._device_prefix(event.result) + text)
         elif isinstance(event, Progress):
-            self._advance(event)
+            self._show_progress(event)
         else:
             self.close()
-            self._conclude(event.result)
+            self._show_result(event.result)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
 
-    def _whose(self, result: KeyResult) -> str:
+    def _device_prefix(self, result: KeyResult) -> str:
         return f"{kind_label(result.device, result.triton)}: " if self._kinds[1:] else ""
 
     def _say(self, tag: Tag | None, text: str) -> None:
@@ -62,7 +65,7 @@ class RunConsole:
         else:
             self._screen.line(text)
 
-    def _advance(self, event: Progress) -> None:
+    def _show_progress(self, event: Progress) -> None:
         if self._screen.terminal is None:
             return
         if self._bar is None:
@@ -84,23 +87,26 @@ class RunConsole:
             self._bar.task_ids[0], completed=event.done, total=event.total, description=compiling
         )
 
-    def _conclude(self, result: RunResult) -> None:
+    def _show_result(self, result: RunResult) -> None:
         screen = self._screen
         for key in result.keys if not result.interrupted and not result.faults else ():
             if key.outcome == Outcome.UNFINISHED:
-                screen.tagged(Tag.FAILED, f"{self._whose(key)}{key.key}: {key.reason}")
+                screen.tagged(Tag.FAILED, f"{self._device_prefix(key)}{key.key}: {key.reason}")
         for kind, keys in lines.by_kind(result.keys).items():
             if shown := [key for key in keys if key.outcome != Outcome.UNFINISHED]:
                 if self._kinds[1:]:
                     screen.line()
                     screen.paragraph(f"On {kind}", "bold cyan")
-                self._tabulate(shown, is_sweep=result.command == "sweep")
+                self._show_tables(shown, is_sweep=result.command == "sweep")
+        for kernel, by_key in self._values_to_add.items():
+            if any(by_key):
+                screen.paragraph(lines.grid_edge(kernel, by_key))
         if result.store:
             screen.line(f"Store: {result.store}")
         screen.line(f"Journal and log: {result.run_directory}")
         screen.tagged(Tag.SUMMARY, lines.summary(result))
 
-    def _tabulate(self, keys: list[KeyResult], *, is_sweep: bool) -> None:
+    def _show_tables(self, keys: list[KeyResult], *, is_sweep: bool) -> None:
         screen, is_rehearsal = self._screen, keys[0].device == INTERPRETER
         show_winners(
             screen, keys, "excluded" if is_sweep else "verdict", _exclusions if is_sweep else _verdict
@@ -109,6 +115,16 @@ class RunConsole:
         screen.paragraph(REHEARSAL_LEGEND if is_rehearsal else LEGEND, "dim")
         for line in () if is_rehearsal else lines.against_library(keys):
             screen.paragraph(line)
+
+
+class BriefConsole(RunConsole):
+    """For `tune`, which has a table of its own. Configs that are out were mostly guessed, and not shown."""
+
+    def __call__(self, event: Event) -> None:
+        super().__call__(replace(event, candidates=()) if isinstance(event, KeyFinished) else event)
+
+    def _show_tables(self, keys: list[KeyResult], *, is_sweep: bool) -> None:
+        return
 
 
 def _verdict(result: KeyResult) -> str:

@@ -1,18 +1,21 @@
-"""Where a report or an export goes, and in which format."""
+"""Chooses the format of a report or an export, and writes it to a file or to standard output."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from nbxtune.core.errors import UsageError, did_you_mean
+from nbxtune.model.errors import UsageError, did_you_mean
+from nbxtune.store.files import write_atomically
 
 
 def choose_format(asked: str | None, out: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
-    """`suffixes` has each format's, the usual format first. A suffix also does for its format's name."""
+    """Picks a format by `--format`, or else by the suffix of `--out`, or else the first one.
+
+    `suffixes` maps each format's name to the other words that choose it.
+    """
     if asked is None and out is None:
         return next(iter(suffixes))
     word = (asked if asked is not None else out.suffix if out else "").lower().lstrip(".")
@@ -24,7 +27,7 @@ def choose_format(asked: str | None, out: Path | None, suffixes: Mapping[str, tu
 
 
 def deliver(text: str, out: Path | None) -> None:
-    """To a file, or else to standard output. Always in UTF-8, as the formats declare."""
+    """Writes UTF-8 to a file, or to standard output if `out` is None. A failure leaves the old file whole."""
     content = text.encode("utf-8", "backslashreplace")
     if out is None:
         with contextlib.suppress(BrokenPipeError):
@@ -35,17 +38,7 @@ def deliver(text: str, out: Path | None) -> None:
             # A pipe or a terminal cannot be replaced, and a folder is an error.
             out.write_bytes(content)
         else:
-            _replace(out.resolve(), content)
+            out.resolve().parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(out.resolve(), content)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}. Name another place with --out.") from None
-
-
-def _replace(file: Path, content: bytes) -> None:
-    """A full disk must not cost the file that was there."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".draft-{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)

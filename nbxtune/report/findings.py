@@ -1,4 +1,4 @@
-"""What a run's records add up to, for every format of report."""
+"""Computes the totals and rankings that the reports show. In every ratio, higher is better."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nbxtune.core.estimate import Estimate
-from nbxtune.core.events import CandidateResult, Outcome
-from nbxtune.core.keys import Config, describe
-from nbxtune.core.text import count
-from nbxtune.core.trials import INTERPRETER
-from nbxtune.core.verdicts import Verdict
+from nbxtune.model.estimate import Estimate
+from nbxtune.model.events import CandidateResult, Outcome
+from nbxtune.model.keys import Config, describe
+from nbxtune.model.text import count
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.verdicts import Verdict
 from nbxtune.report.run_record import KeyRecord, RunRecord
 
 REHEARSAL = "This was a rehearsal in Triton's interpreter: its checks are real, and its times mean nothing."
@@ -27,8 +27,8 @@ class Setting:
     """One value of one parameter."""
 
     value: str
-    cost: float
-    """The best time with this value over the best with any, as a geomean over the keys that tried it."""
+    speed: float
+    """The best speed with this value, where the best with any is 1. A geomean over the keys that tried it."""
     keys: int
     wins: int
 
@@ -39,9 +39,9 @@ class Parameter:
     settings: list[Setting]
 
     @property
-    def weight(self) -> float:
-        """What its worst value costs, even with the others tuned around it."""
-        return max(setting.cost for setting in self.settings)
+    def worst_speed(self) -> float:
+        """The speed of its worst value, with the other parameters tuned around it."""
+        return min(setting.speed for setting in self.settings)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Excluded:
 
 
 class Findings:
-    """Of a whole run's keys, or of one kernel's."""
+    """The totals over some keys: those of a whole run, or of one kernel."""
 
     def __init__(self, name: str, keys: Sequence[KeyRecord]) -> None:
         self.name, self.keys = name, keys
@@ -95,15 +95,15 @@ class Findings:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Those with a choice of values, the weightiest first."""
-        costs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        """The parameters that had a choice of values, starting with the one that matters most."""
+        speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for ranking in self.rankings:
             best: dict[tuple[str, object], float] = {}
             for time_us, config in ranking:
                 for setting in config.items():
-                    best.setdefault(setting, time_us / ranking[0][0])
-            for (name, value), cost in best.items():
-                costs[name][str(value)].append(cost)
+                    best.setdefault(setting, ranking[0][0] / time_us)
+            for (name, value), speed in best.items():
+                speeds[name][str(value)].append(speed)
         wins = Counter(
             (name, str(value))
             for record, ranking in zip(self.keys, self.rankings, strict=True)
@@ -118,14 +118,14 @@ class Findings:
                     for value in sorted(values, key=lambda text: (len(text) if text.isdecimal() else 0, text))
                 ],
             )
-            for name, values in costs.items()
+            for name, values in speeds.items()
             if len(values) > 1
         ]
-        return sorted(found, key=lambda parameter: -parameter.weight)
+        return sorted(found, key=lambda parameter: parameter.worst_speed)
 
 
 def by_kernel(run: RunRecord) -> list[Findings]:
-    """Unlike cards' times are kept apart."""
+    """Groups a run's keys by kernel, and also by card and Triton if the run had several."""
     is_mixed = len({(record.device, record.triton) for record in run.keys}) > 1
     groups: dict[str, list[KeyRecord]] = defaultdict(list)
     for record in run.keys:
@@ -147,7 +147,7 @@ def verdict_of(run: RunRecord, whole: Findings) -> str:
 
 
 def outcome_of(record: KeyRecord) -> str:
-    """A winner with no oracle behind it must never pass for a certified one."""
+    """Names a key's outcome. It says if the winner is only agreed, so that nobody takes it for certified."""
     is_agreed = record.entry is not None and record.entry.proof.status == "agreed"
     remarks = [*(["agreed"] if is_agreed else []), *(["partial"] if record.result.partial else [])]
     return f"{record.result.outcome} ({', '.join(remarks)})" if remarks else str(record.result.outcome)
@@ -159,7 +159,7 @@ def why_failed(record: KeyRecord) -> str:
 
 
 def label_of(record: KeyRecord) -> str:
-    """The key without its kernel."""
+    """Returns the key's dtype and sizes."""
     return f"{record.result.key.dtype} {record.result.key.sizes}".rstrip()
 
 
@@ -168,7 +168,7 @@ def exclusion_of(candidate: CandidateResult) -> str:
 
 
 def against_library(record: KeyRecord) -> float | None:
-    """The library's time over the winner's."""
+    """Returns how many times faster the winner is than the library."""
     result = record.result
     return result.baseline_us / result.time_us if result.baseline_us and result.time_us else None
 

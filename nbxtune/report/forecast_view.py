@@ -1,12 +1,12 @@
-"""`plan`'s findings as tables."""
+"""Shows what `plan` found, as tables."""
 
 from __future__ import annotations
 
-from nbxtune.core.forecast import ConfigForecast, Forecast, KernelForecast
-from nbxtune.core.keys import describe
-from nbxtune.core.text import count
-from nbxtune.core.units import format_size
-from nbxtune.core.verdicts import Tag
+from nbxtune.model.forecast import ConfigForecast, Forecast, KernelForecast
+from nbxtune.model.keys import describe
+from nbxtune.model.text import count
+from nbxtune.model.units import format_size
+from nbxtune.model.verdicts import Tag
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
 

@@ -1,4 +1,4 @@
-"""A run as one HTML page that needs no other file."""
+"""Writes a run as one HTML page that needs no other file."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from nbxtune.core.keys import describe
-from nbxtune.core.text import count, one_line
-from nbxtune.core.units import format_duration, format_time_us
-from nbxtune.core.verdicts import Tag
+from nbxtune.model.keys import describe
+from nbxtune.model.text import count, one_line
+from nbxtune.model.units import format_duration, format_time_us
+from nbxtune.model.verdicts import Tag
 from nbxtune.report import charts, findings
+from nbxtune.report.explanation import explain
 from nbxtune.report.findings import Findings
 from nbxtune.report.run_record import RunRecord
 from nbxtune.report.winners import format_deviation
@@ -26,6 +27,7 @@ _STEPS = {
     "screen": "screening",
     "race": "racing",
     "proof": "proving",
+    "probe": "probing",
     "rest": "waiting for compiles, and the rest",
 }
 
@@ -50,6 +52,7 @@ def render(run: RunRecord) -> str:
     }
     environment.globals |= {
         "charts": charts,
+        "explain": explain,
         "findings": findings,
         "steps": _STEPS,
         "winners_of": _winners_of,
@@ -70,7 +73,7 @@ def render(run: RunRecord) -> str:
 
 
 def _winners_of(kernel: Findings) -> list[str]:
-    """A line of the parameters' names, then each key's values, set under them."""
+    """Returns a line of the parameters' names, and then a line of aligned values for each key."""
     configs = [record.result.config or {} for record in kernel.keys]
     names = list(dict.fromkeys(name for config in configs for name in config))
     rows = [names, *([str(config.get(name, "-")) if config else "" for name in names] for config in configs)]
@@ -79,6 +82,6 @@ def _winners_of(kernel: Findings) -> list[str]:
 
 
 def _whole_time(run: RunRecord, whole: Findings) -> dict[str, float]:
-    """Several workers' steps can add up to more than the run took."""
+    """Returns the seconds spent in each step. With several workers they add up to more than the run took."""
     seconds = {"startup": run.startup_s, **whole.seconds}
     return {**seconds, "rest": max(0.0, run.seconds - sum(seconds.values()))}

@@ -1,18 +1,18 @@
-"""A run as JUnit XML: a suite for each kernel, and a case for each key."""
+"""Writes a run as JUnit XML, with a suite for each kernel, and a case for each key."""
 
 from __future__ import annotations
 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from nbxtune.core.events import Outcome
-from nbxtune.core.keys import describe
-from nbxtune.core.text import one_line
-from nbxtune.core.units import format_time_us
+from nbxtune.model.events import Outcome
+from nbxtune.model.keys import describe
+from nbxtune.model.text import one_line
+from nbxtune.model.units import format_time_us
 from nbxtune.report import findings
 from nbxtune.report.run_record import KeyRecord, RunRecord
 
-# All that XML forbids beyond control characters.
+# XML forbids these too, besides the control characters that `one_line` removes.
 _NON_CHARACTERS = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
@@ -51,8 +51,8 @@ def _case(kernel: str, record: KeyRecord) -> Element:
         "outcome": ": ".join(filter(None, (findings.outcome_of(record), result.reason))),
         "winner": describe(result.config or {}),
         "time": format_time_us(result.time_us) if result.time_us else "",
-        "default over winner": findings.format_ratio(result.gain),
-        "library over winner": findings.format_ratio(findings.against_library(record)),
+        "speedup over default": findings.format_ratio(result.gain),
+        "speedup over library": findings.format_ratio(findings.against_library(record)),
         "deviation": "" if result.deviation is None else f"{result.deviation:g}",
     }
     lines = [f"{name}: {text}" for name, text in facts.items() if text]

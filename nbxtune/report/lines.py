@@ -1,13 +1,12 @@
-"""The words of the tagged lines that follow from a key's verdicts."""
+"""Composes the text of a run's tagged lines: for its device, for each finished key, and its summary."""
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from nbxtune.core.events import (
+from nbxtune.model.events import (
     CandidateResult,
     KeyFinished,
     KeyResult,
@@ -16,10 +15,10 @@ from nbxtune.core.events import (
     RunStarted,
     kind_label,
 )
-from nbxtune.core.keys import describe
-from nbxtune.core.text import count
-from nbxtune.core.units import format_duration, format_time_us
-from nbxtune.core.verdicts import EXCLUDING, Tag, Verdict
+from nbxtune.model.keys import describe
+from nbxtune.model.text import count
+from nbxtune.model.units import format_duration, format_time_us
+from nbxtune.model.verdicts import EXCLUDING, Tag, Verdict
 
 Line = tuple[Tag | None, str]
 
@@ -29,6 +28,8 @@ _FASTER_LIBRARY_SHOWN = 8
 
 
 class KeyLines:
+    """Makes the lines for each finished key. Unless `verbose`, it gives a reason once for each kernel."""
+
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
         self._said_once: set[tuple[str, ...]] = set()
@@ -37,29 +38,36 @@ class KeyLines:
         key = event.result.key
         out = {verdict: [c for c in event.candidates if c.verdict == verdict] for verdict in EXCLUDING}
         for candidate in out[Verdict.REFUSED]:
-            if self._is_news(event.result, candidate.exclusion.reason if candidate.exclusion else ""):
-                yield Tag.REFUSED, _one(event, candidate)
+            if self._is_first_time(event.result, candidate.exclusion.reason if candidate.exclusion else ""):
+                yield Tag.REFUSED, _with_key(event, candidate)
         for tag, verdict, shown in (
             (Tag.FOOTPRINT, Verdict.FOOTPRINT, 0),
             (Tag.SLOW, Verdict.SLOW, 0),
             (Tag.SCREEN, Verdict.SCREEN, _SCREENED_SHOWN),
         ):
             shown = len(out[verdict]) if self._verbose else shown
-            yield from ((tag, _one(event, candidate)) for candidate in out[verdict][:shown])
+            yield from ((tag, _with_key(event, candidate)) for candidate in out[verdict][:shown])
             if rest := out[verdict][shown:]:
                 worst = max(rest, key=lambda c: (c.exclusion and c.exclusion.took_us) or 0.0)
                 number = count(len(rest), "more config" if shown else "config")
                 yield tag, f"{key}: {number} out{', such as' if rest[1:] else ':'} {_why(worst)}"
+        for cause, detail in event.result.caveats.items() if event.result.outcome != Outcome.CURRENT else ():
+            if self._is_first_time(event.result, cause):
+                yield Tag.CAVEAT, f"{key}: {cause}: {detail}."
         yield from self._outcome(event.result)
 
     def _outcome(self, result: KeyResult) -> Iterator[Line]:
         if result.outcome == Outcome.FAILED:
             yield Tag.FAILED, f"{result.key}: {result.reason}"
-        elif result.outcome == Outcome.SKIPPED and self._is_news(result, result.reason):
+        elif result.outcome == Outcome.SKIPPED and self._is_first_time(result, result.reason):
             yield None, f"Skipped {result.key}, and any like it: {result.reason}."
         elif result.outcome in (Outcome.TUNED, Outcome.REPLAYED, Outcome.TRIED, Outcome.UNSTORED):
             yield Tag.WINNER, _winner(result)
-            if result.outcome == Outcome.TUNED and result.reason and self._is_news(result, result.reason):
+            if (
+                result.outcome == Outcome.TUNED
+                and result.reason
+                and self._is_first_time(result, result.reason)
+            ):
                 yield (
                     None,
                     f"{result.key.kernel} is for `lookup` only, and will not be served: {result.reason}.",
@@ -67,11 +75,11 @@ class KeyLines:
         elif result.outcome in (Outcome.RENEWED, Outcome.CARRIED, Outcome.TOO_CLOSE):
             yield None, f"{result.key}: {result.outcome}{f' ({result.reason})' if result.reason else ''}."
 
-    def _is_news(self, result: KeyResult, reason: str) -> bool:
-        saying = (result.device, result.triton, result.key.kernel, reason)
-        is_news = self._verbose or saying not in self._said_once
-        self._said_once.add(saying)
-        return is_news
+    def _is_first_time(self, result: KeyResult, reason: str) -> bool:
+        subject = (result.device, result.triton, result.key.kernel, reason)
+        is_first = self._verbose or subject not in self._said_once
+        self._said_once.add(subject)
+        return is_first
 
 
 def device(event: RunStarted) -> str:
@@ -89,12 +97,13 @@ def by_kind(results: Sequence[KeyResult]) -> dict[str, list[KeyResult]]:
     return kinds
 
 
-def _one(event: KeyFinished, candidate: CandidateResult) -> str:
+def _with_key(event: KeyFinished, candidate: CandidateResult) -> str:
     return f"{event.result.key}: {_why(candidate)}"
 
 
 def _why(candidate: CandidateResult) -> str:
-    return f"{describe(candidate.config)}: {candidate.exclusion}"
+    command = candidate.reproduce and f". To reproduce: {candidate.reproduce}"
+    return f"{describe(candidate.config)}: {candidate.exclusion}{command}"
 
 
 def _winner(result: KeyResult) -> str:
@@ -111,17 +120,18 @@ def _winner(result: KeyResult) -> str:
 
 
 def against_library(results: Sequence[KeyResult]) -> Iterator[str]:
-    rivalled = [(r.time_us / r.baseline_us, r) for r in results if r.time_us and r.baseline_us]
-    if not rivalled:
+    """Yields the winners' mean speedup over the library, and the keys on which the library is faster."""
+    speedups = [(r.baseline_us / r.time_us, r) for r in results if r.time_us and r.baseline_us]
+    if not speedups:
         return
-    behind = sorted((pair for pair in rivalled if pair[1].loses_to_library), key=lambda pair: -pair[0])
-    mean = math.exp(statistics.fmean(math.log(ratio) for ratio, _ in rivalled))
+    behind = sorted((pair for pair in speedups if pair[1].loses_to_library), key=lambda pair: pair[0])
+    mean = statistics.geometric_mean(speedup for speedup, _ in speedups)
     yield (
-        f"Winners take {mean:.2f}x the library's time (geomean). The library is faster on "
-        f"{len(behind)} of {count(len(rivalled), 'key')}{':' if behind else '.'}"
+        f"Winners run at {mean:.2f}x the library's speed (geomean). The library is faster on "
+        f"{len(behind)} of {count(len(speedups), 'key')}{':' if behind else '.'}"
     )
-    for ratio, result in behind[:_FASTER_LIBRARY_SHOWN]:
-        yield f"  {ratio:.2f}x  {result.key}"
+    for speedup, result in behind[:_FASTER_LIBRARY_SHOWN]:
+        yield f"  {speedup:.2f}x  {result.key}"
     if behind[_FASTER_LIBRARY_SHOWN:]:
         yield "  and on the others whose `lib` is under 1."
 
@@ -137,6 +147,8 @@ def summary(result: RunResult) -> str:
         parts.append(f"shard {result.shard}")
     if partial := sum(key.partial for key in result.keys):
         parts.append(f"{partial} from a partial search, which the next sweep continues")
+    if with_caveats := sum(bool(key.caveats) for key in result.keys):
+        parts.append(f"{with_caveats} with a caveat")
     verdicts = result.verdicts
     if result.command == "sweep":
         timed = f"{count(verdicts.total(), 'candidate')}: {_tally(verdicts)}"
@@ -158,3 +170,13 @@ def summary(result: RunResult) -> str:
 
 def _tally(numbers: Counter[str]) -> str:
     return ", ".join(f"{number:,} {name}" for name, number in numbers.most_common())
+
+
+def grid_edge(kernel: str, by_key: Sequence[Mapping[str, int]]) -> str:
+    """Names the values to add to a kernel's grid, starting with the one that most keys point to."""
+    wanted = Counter(f"{name}={value}" for values in by_key for name, value in values.items())
+    return (
+        f"{kernel}: on {sum(map(bool, by_key))} of {count(len(by_key), 'key')} the winner is at the edge "
+        "of the grid, and times were still falling. "
+        f"Try adding {', '.join(each for each, _ in wanted.most_common())}."
+    )

@@ -1,13 +1,13 @@
-"""A run as Markdown, for a job's summary or a pull request."""
+"""Writes a run as Markdown, for a job's summary or a pull request."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
 
-from nbxtune.core.keys import describe
-from nbxtune.core.text import count, one_line
-from nbxtune.core.units import format_duration, format_time_us
+from nbxtune.model.keys import describe
+from nbxtune.model.text import count, one_line
+from nbxtune.model.units import format_duration, format_time_us
 from nbxtune.report import findings
 from nbxtune.report.findings import Findings, format_ratio
 from nbxtune.report.run_record import RunRecord
@@ -71,7 +71,7 @@ def _overview(kernels: Sequence[Findings]) -> Iterator[str]:
         for kernel in kernels
     ]
     yield _table(["kernel", "keys", "vs default:", "vs library:", "library is faster on:"], rows)
-    yield "A ratio is the other's time over the winner's, as a geomean. Above 1, the winner is faster."
+    yield "A ratio is the winners' speedup, as a geomean. Above 1, the winner is faster."
     rows = [
         [_cell(kernel.name), str(group.verdict), _cell(group.reason), f"{len(group.candidates):,}"]
         for kernel in kernels
@@ -101,7 +101,7 @@ def _winners(kernel: Findings) -> str:
 
 
 def _table(titles: list[str], rows: list[list[str]], most: int | None = None) -> str:
-    """A title that ends in a colon is of a column of numbers."""
+    """Lays out a table of at most `most` rows. A title that ends in a colon aligns its column right."""
     rules = ["---:" if title.endswith(":") else "---" for title in titles]
     lines = [[title.removesuffix(":") for title in titles], rules, *rows[:most]]
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
@@ -109,7 +109,7 @@ def _table(titles: list[str], rows: list[list[str]], most: int | None = None) ->
 
 
 def _code(text: str) -> str:
-    """Only in a code span is nothing taken for markup, a link or a mention."""
+    """Puts users' text in a code span, where none of it is taken for markup, a link or a mention."""
     line = one_line(text).strip()
     line = line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
     if "`" not in line:

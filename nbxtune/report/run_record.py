@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -10,18 +9,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nbxtune.core.errors import StoreError, UsageError
-from nbxtune.core.events import CandidateResult, KeyFinished, KeyResult, Outcome
-from nbxtune.core.records import from_data
-from nbxtune.core.text import count
-from nbxtune.core.verdicts import Tag, Verdict
+from nbxtune.model.errors import UsageError
+from nbxtune.model.events import CandidateResult, KeyFinished, KeyResult, Outcome, Work
+from nbxtune.model.json_data import from_data
+from nbxtune.model.text import count
+from nbxtune.model.verdicts import Tag, Verdict
 from nbxtune.store.entry import Entry
+from nbxtune.store.listing import Listing
+from nbxtune.store.precedence import slot_of
 from nbxtune.store.store import Store
 
 _JOURNAL = "journal.jsonl"
 _FORMAT = 1
 _RUN_NAME = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)\d\d-([a-z]+)-")
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class KeyRecord:
     candidates: tuple[CandidateResult, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     compile_s: float = 0.0
+    work: Work = field(default_factory=Work)
     entry: Entry | None = None
-    """The store's, if it holds this winner."""
+    """The key's entry, if the store still holds this winner."""
 
 
 @dataclass
@@ -74,17 +76,27 @@ class RunRecord:
 
 
 def find_journal(place: Path) -> Path:
-    """`place` is a journal, a run's directory, or a folder of runs, of which the latest is meant."""
-    if os.path.isfile(place):
-        return place.with_name(_JOURNAL) if place.name == "results.json" else place
-    if os.path.isfile(place / _JOURNAL):
-        return place / _JOURNAL
-    if journals := list(place.glob(f"*/{_JOURNAL}")) if os.path.isdir(place) else []:
-        return max(journals, key=_recency)
+    """Finds the journal, given it, its run's directory, or a folder of runs, whose latest is taken."""
+    return find_journals(place)[0]
+
+
+def find_journals(place: Path) -> list[Path]:
+    """Like `find_journal`, but returns all those of a folder of runs, from the latest back."""
+    if journals := journals_in(place):
+        return journals[::-1]
     raise UsageError(
         f"There is no run in {place}. Run `nbxtune sweep CAMPAIGN` first, "
         "or name the folder given to its --out."
     )
+
+
+def journals_in(place: Path) -> list[Path]:
+    """Lists the journals of one run, or of a folder of runs, with the oldest first."""
+    if os.path.isfile(place):
+        return [place.with_name(_JOURNAL) if place.name == "results.json" else place]
+    if os.path.isfile(place / _JOURNAL):
+        return [place / _JOURNAL]
+    return sorted(place.glob(f"*/{_JOURNAL}"), key=_recency) if os.path.isdir(place) else []
 
 
 def _recency(journal: Path) -> tuple[str, int]:
@@ -103,9 +115,9 @@ def read_run(journal: Path) -> RunRecord:
             for line in filter(bytes.strip, lines):
                 whole_lines += line.endswith(b"\n") or not line.startswith(b'{"')
                 try:
-                    _take(run, json.loads(line), journal)
+                    _add_event(run, json.loads(line), journal)
                     events += 1
-                except _DAMAGE:
+                except _PARSE_ERRORS:
                     run.damaged_lines += 1
     except OSError as error:
         raise UsageError(f"Cannot read {journal}: {error.strerror}. Name a run's directory.") from None
@@ -116,20 +128,24 @@ def read_run(journal: Path) -> RunRecord:
     return run
 
 
-def with_proofs(run: RunRecord, store: Store) -> RunRecord:
-    """The journal does not repeat the proofs, so they are the store's."""
+def with_proofs(run: RunRecord, store: Store) -> tuple[RunRecord, Listing]:
+    """Adds each winner's entry, since a journal holds no proofs. Also returns the listing that it read."""
+    found = Listing()
+    for kernel in dict.fromkeys((each.device, each.triton, each.result.key.kernel) for each in run.keys):
+        listing = store.of_kernel(*kernel)
+        found.entries += listing.entries
+        found.unreadable += listing.unreadable
+        found.conflicts += listing.conflicts
+    entries = {slot_of(entry): entry for entry in found.entries}
 
-    def proven(record: KeyRecord) -> KeyRecord:
-        with contextlib.suppress(StoreError):
-            entry = store.read(record.device, record.triton, record.result.key)
-            if entry and entry.config == record.result.config:
-                return replace(record, entry=entry)
-        return record
+    def with_entry(record: KeyRecord) -> KeyRecord:
+        entry = entries.get((record.device, record.triton, record.result.key.identity))
+        return replace(record, entry=entry) if entry and entry.config == record.result.config else record
 
-    return replace(run, keys=[proven(record) for record in run.keys])
+    return replace(run, keys=[with_entry(record) for record in run.keys]), found
 
 
-def _take(run: RunRecord, event: dict[str, Any], journal: Path) -> None:
+def _add_event(run: RunRecord, event: dict[str, Any], journal: Path) -> None:
     kind, at = event["event"], from_data(float, event["at"])
     if event["format"] > _FORMAT:
         raise UsageError(f"{journal} was written by a newer nbxtune. Upgrade nbxtune to report it.")
@@ -165,15 +181,16 @@ def _key_record(run: RunRecord, event: dict[str, Any]) -> KeyRecord:
         finished.candidates,
         finished.seconds,
         from_data(float, event.get("compile_s") or 0.0),
+        finished.work,
     )
 
 
 def _never_begun(run: RunRecord, results: Path) -> list[KeyRecord]:
-    """Keys that the run did not reach are in its results, and not in its journal."""
+    """Returns the keys that the run did not reach, which are in its results but not in its journal."""
     seen = {(record.device, record.triton, record.result.key) for record in run.keys}
     try:
         rows = json.loads(results.read_bytes())["keys"] if run.exit_code is not None else []
         records = [_key_record(run, {"result": row}) for row in rows]
-    except (OSError, *_DAMAGE):
+    except (OSError, *_PARSE_ERRORS):
         return []
     return [record for record in records if (record.device, record.triton, record.result.key) not in seen]

@@ -1,16 +1,17 @@
-"""Where lines are printed. Nothing in them is ever read as markup or as a control code."""
+"""Prints lines, in colour on a terminal. Their text is never read as markup or as a control code."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import shutil
 import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
-from nbxtune.core.text import one_line
-from nbxtune.core.verdicts import Tag
+from nbxtune.model.text import one_line
+from nbxtune.model.verdicts import Tag
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,8 +26,9 @@ _STYLES = {
 
 
 class Screen:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None) -> None:
+        # `sys.stdout` is None in a program that was started with it closed.
+        self._stream = stream = stream or io.StringIO()
         self.terminal: Console | None = None
         self.width = shutil.get_terminal_size((_PLAIN_WIDTH, 24)).columns
         if stream.isatty() and os.environ.get("TERM") != "dumb":
@@ -46,12 +48,14 @@ class Screen:
             self.line(line, style)
 
     def table(self, lines: Iterable[str]) -> None:
+        """Prints a header and its rows, which the caller has laid out and escaped."""
         rows = iter(lines)
         self.line(next(rows, ""), "dim")
         if body := "\n".join(rows):
             self._show(body, "", "")
 
     def _show(self, start: str, style: str, rest: str) -> None:
+        """Prints `start` in `style`, and `rest` plainly. What the encoding lacks is spelt as an escape."""
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         start, rest = (text.encode(encoding, "backslashreplace").decode(encoding) for text in (start, rest))
         # A reader that has gone, as `head` does, is no reason to stop tuning.

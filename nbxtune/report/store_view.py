@@ -1,4 +1,4 @@
-"""`show-store`: entries as tables, and as JSON."""
+"""Shows a store's entries for `show-store`, as tables or as JSON."""
 
 from __future__ import annotations
 
@@ -8,32 +8,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbxtune.core.events import Outcome
-from nbxtune.core.keys import describe
-from nbxtune.core.records import to_data
-from nbxtune.core.text import count
-from nbxtune.core.trials import INTERPRETER
-from nbxtune.core.units import format_time_us
+from nbxtune.model.events import Outcome
+from nbxtune.model.json_data import to_data
+from nbxtune.model.keys import Key, describe
+from nbxtune.model.text import count
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.units import format_time_us
 from nbxtune.report.screen import Screen
 from nbxtune.report.winners import LEGEND, REHEARSAL_LEGEND, show_winners
-from nbxtune.store.entry import Entry
-from nbxtune.store.store import Listing
+from nbxtune.store.entry import Entry, Proof
+from nbxtune.store.listing import Listing
+
+
+def is_named(full_name: str, kernel: str | None) -> bool:
+    """`kernel` is a kernel's name or pattern, or a campaign's name. None stands for all."""
+    return not kernel or Key(full_name, "", ()).is_of(kernel) or full_name.startswith(f"{kernel}/")
 
 
 def narrowed(listing: Listing, kernel: str | None) -> Listing:
-    """`kernel` is a kernel's name or pattern, or a campaign's name."""
-    kept = [
-        e
-        for e in listing.entries
-        if not kernel or e.key.is_of(kernel) or e.key.kernel.startswith(f"{kernel}/")
-    ]
-    return Listing(
-        sorted(kept, key=lambda entry: (entry.device, entry.triton, entry.key.order)), listing.unreadable
-    )
+    """Keeps and sorts the entries of `kernel`."""
+    kept = [entry for entry in listing.entries if is_named(entry.key.kernel, kernel)]
+    return replace(listing, entries=sorted(kept, key=lambda entry: entry.order))
 
 
 def as_data(root: Path, listing: Listing) -> dict[str, Any]:
-    return {"store": str(root), "entries": to_data(listing.entries), "unreadable": listing.unreadable}
+    return {
+        "store": str(root),
+        "entries": to_data(listing.entries),
+        "unreadable": listing.unreadable,
+        "conflicts": listing.conflicts,
+    }
 
 
 def show(screen: Screen, root: Path, entries: Sequence[Entry], kernel: str | None, *, verbose: bool) -> None:
@@ -48,27 +52,52 @@ def show(screen: Screen, root: Path, entries: Sequence[Entry], kernel: str | Non
         screen.line()
     if entries and not verbose:
         screen.paragraph(REHEARSAL_LEGEND if {e.device for e in entries} == {INTERPRETER} else LEGEND, "dim")
+    if older := sum(entry.proof.values is None for entry in entries):
+        have = count(older, "entry has", "entries have")
+        screen.paragraph(f"{have} only the first release's proof. `nbxtune certify` adds the newer checks.")
     matching = f" for {kernel!r}" if kernel else ""
     screen.line(f"{count(len(entries), 'entry', 'entries')}{matching} in {root}")
 
 
 def _status(entry: Entry) -> str:
-    return f"{entry.status}{', partial' if entry.search.partial else ''}"
+    remarks = {"partial": entry.search.partial, "older proof": entry.proof.values is None}
+    return ", ".join([entry.status, *(remark for remark, applies in remarks.items() if applies)])
+
+
+def _checks(proof: Proof) -> str:
+    if proof.values is None:
+        return "the first release's only; `nbxtune certify` adds varied values, addresses and guards"
+    values = f"the declared values and {count(proof.kinds_of_values, 'other kind')}"
+    return f"{values}; addresses {'checked' if proof.addresses_checked else 'not checked'}"
+
+
+def _bits(proof: Proof) -> str:
+    kept = {
+        "the default config's": proof.same_bits,
+        f"the same at every {' and '.join(proof.invariant)}": proof.invariant,
+    }
+    return "; ".join(text for text, applies in kept.items() if applies)
 
 
 def _show_proof(screen: Screen, entry: Entry) -> None:
     proof, timing = entry.proof, entry.timing
-    rivals = {"default": timing.default_us, "baseline": timing.baseline_us, "runner-up": timing.runner_up_us}
+    others = {"default": timing.default_us, "baseline": timing.baseline_us, "runner-up": timing.runner_up_us}
+    others["with other bits"] = timing.other_bits_us
     facts = {
         "winner": describe(entry.config),
         "status": ": ".join(filter(None, (_status(entry), entry.reason))),
         "time": f"{format_time_us(entry.time_us)} +- {format_time_us(timing.uncertainty_us)}, {timing.mode}"
-        + "".join(f"; {name} {format_time_us(time_us)}" for name, time_us in rivals.items() if time_us),
+        + "".join(f"; {name} {format_time_us(time_us)}" for name, time_us in others.items() if time_us),
         "proof": f"deviation {proof.deviation:g} from its {proof.against}, tolerance {proof.tolerance:g}; "
         f"{proof.launches} launches, {'which' if proof.bitwise else 'not all of which'} agreed bit for bit",
+        "checks": _checks(proof),
+        "bits": _bits(proof),
+        "caveats": "; ".join(f"{cause}: {detail}" for cause, detail in proof.caveats.items()),
         "sizes": "; ".join(map(describe, proof.shapes)),
         "skipped": "; ".join(f"{describe(shape)} (memory)" for shape in proof.skipped_for_memory),
         "only if": "; ".join(entry.where),
+        "integers": "; ".join(f"{name} {proven}" for name, proven in proof.covers.ranges.items()),
+        "overlaps": "; ".join(dict.fromkeys(itertools.chain(*proof.covers.overlaps or ()))),
         "served": f"only by lookup, since {proof.covers.lookup_only}" if proof.covers.lookup_only else "",
         "search": f"{entry.search.mode}, {count(len(entry.search.marks), 'config')} tried",
         "campaign": entry.campaign,

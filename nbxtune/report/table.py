@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from rich.cells import cell_len
 
-from nbxtune.core.text import one_line
+from nbxtune.model.text import one_line
 
 _GAP = "  "
 _NARROWEST = 10
@@ -20,11 +20,11 @@ class Column:
     title: str
     cells: Sequence[str]
     numeric: bool = False
-    """Set to the right, and never wrapped."""
+    """If so, it is aligned right and never wrapped."""
 
 
 def lay_out(columns: Sequence[Column], width: int) -> Iterator[str]:
-    """The titles' line comes first. Columns with nothing in them are left out."""
+    """Yields the line of titles, and then the rows. Columns with nothing in them are left out."""
     columns = [column for column in columns if any(column.cells)]
     texts = [[one_line(text) for text in (column.title, *column.cells)] for column in columns]
     widths = [max(map(cell_len, column)) for column in texts]

@@ -1,14 +1,14 @@
-"""Tables of winners, one for each kernel, that fit in 80 columns."""
+"""Prints tables of winners, one for each kernel, that fit in 80 columns."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
 
-from nbxtune.core.events import KeyResult
-from nbxtune.core.keys import describe
-from nbxtune.core.trials import INTERPRETER
-from nbxtune.core.units import format_time_us
+from nbxtune.model.events import KeyResult
+from nbxtune.model.keys import describe
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.units import format_time_us
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
 
@@ -23,7 +23,7 @@ def show_winners(
 def _show_kernel(
     screen: Screen, rows: list[KeyResult], last_title: str, last_cell: Callable[[KeyResult], str]
 ) -> None:
-    """What all rows share is said once, above them, and so are the parameters' names."""
+    """Prints one table. The sizes that all rows share, and the parameters' names, go once above it."""
     keys = [{"dtype": row.key.dtype, **dict(row.key.parts)} for row in rows]
     names = list(dict.fromkeys(name for key in keys for name in key))
     shared = {name: keys[0][name] for name in keys[0] if all(key.get(name) == keys[0][name] for key in keys)}
@@ -53,14 +53,14 @@ def _show_kernel(
 
 
 def _aligned(titles: list[str], rows: list[list[str]]) -> tuple[str, list[str]]:
-    """Several small columns as one, a single space apart."""
+    """Joins several narrow columns into one, a single space apart. Returns its title and its cells."""
     widths = [max(map(len, column)) for column in zip(titles, *filter(None, rows), strict=True)]
     title, *cells = (" ".join(map(str.rjust, row, widths)) for row in (titles, *rows))
     return title, cells
 
 
 def _against_library(row: KeyResult) -> str:
-    """Nothing in a rehearsal, where the library runs natively and the kernel is interpreted."""
+    """Formats the speedup. A rehearsal has none, since only the kernel is interpreted there."""
     if row.device == INTERPRETER or not row.baseline_us or not row.time_us:
         return ""
     return f"{row.baseline_us / row.time_us:.2f}x"
@@ -72,5 +72,5 @@ def format_deviation(deviation: float | None) -> str:
     return f"{deviation:.0e}".replace("e-0", "e-")
 
 
-LEGEND = "gain, lib: the default's, the library's time over the winner's; dev: deviation"
-REHEARSAL_LEGEND = "gain: the default's time over the winner's; dev: deviation"
+LEGEND = "gain, lib: speedup over the default, and over the library; dev: deviation"
+REHEARSAL_LEGEND = "gain: speedup over the default; dev: deviation"

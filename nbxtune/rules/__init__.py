@@ -1,1 +1,1 @@
-"""The rules, each a pure decision."""
+"""Decides from readings alone whether a config is out, or a time can be trusted. Nothing here launches."""

@@ -1,22 +1,24 @@
-"""The footprint rule: nothing is launched that would not fit."""
+"""The footprint rule: nothing is launched whose tensors would not fit in the device's memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbxtune.core.units import format_size
-from nbxtune.core.verdicts import Exclusion, Verdict
+from nbxtune.model.units import format_size
+from nbxtune.model.verdicts import Exclusion, Verdict
 
 USABLE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     available_bytes: int | None
-    """None where it cannot be read."""
+    """None if the device cannot tell."""
     limit_bytes: int | None = None
+    """The campaign's `memory_limit`."""
 
     def judge(self, needed_bytes: int) -> Exclusion | None:
+        """Returns why that much does not fit, or None if it does."""
         known = [size for size in (self.available_bytes, self.limit_bytes) if size is not None]
         if not known or needed_bytes <= USABLE_SHARE * min(known):
             return None

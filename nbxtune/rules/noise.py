@@ -1,19 +1,25 @@
-"""The noise rule: a race counts only if fixed work, timed all through it, kept its pace."""
+"""The noise rule: times are not trusted if something else was using the card while they were taken.
+
+The timer also times a control between samples. That is always the same work, so it is slow only on a
+busy card.
+"""
 
 from __future__ import annotations
 
 import statistics
 from dataclasses import dataclass, field
 
-from nbxtune.core.trials import Samples
+from nbxtune.model.trials import Samples
 
 DISTURBED_SLOWDOWN = 1.3
-# One stall is a hiccup, which the race's trimmed means shrug off.
+# A single stall does no harm, since a candidate's time is a trimmed mean.
 _STALLS_FORGIVEN = 1
 
 
 @dataclass
 class ControlWatch:
+    """Collects the control's times, and compares them with its time on a quiet card."""
+
     times_us: list[float] = field(default_factory=list)
     quiet_us: float | None = None
 
@@ -27,7 +33,7 @@ class ControlWatch:
 
     @property
     def slowdown(self) -> float:
-        """A mean, since another process shows as rare long stalls that a median would hide."""
+        """The mean time over the quiet time. A median would hide another process's rare, long stalls."""
         kept = sorted(self.times_us)[:-_STALLS_FORGIVEN]
         return statistics.fmean(kept) / self.quiet_us if kept and self.quiet_us else 1.0
 

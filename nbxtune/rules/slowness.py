@@ -1,21 +1,23 @@
-"""The slowness rule: a launch's budget comes from this sweep's own times."""
+"""The slowness rule: a config may take only so many times as long as the fastest, or as the oracle."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from nbxtune.core.plan import Rules
-from nbxtune.core.trials import Checked, Rival, Trial
-from nbxtune.core.units import format_time_us
-from nbxtune.core.verdicts import Cause, Exclusion, Verdict
+from nbxtune.model.spec import Rules
+from nbxtune.model.units import format_time_us
+from nbxtune.model.verdicts import Cause, Exclusion, Verdict
 
 # Ending a launch costs a new worker, which takes about this long. It also covers a first launch's loading.
 GRACE_S = 1.0
+ORACLE = "the oracle"
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(NamedTuple):
+    """How long a launch may take: `ratio` times the time of `base`, such as "the fastest"."""
+
     ratio: float
     base_us: float
     base: str
@@ -39,8 +41,8 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Pace:
-    """All that a budget depends on, and so it does not depend on the order of the candidates."""
+class BestTimes:
+    """The times that a budget comes from. Neither depends on the order in which configs are tried."""
 
     oracle_us: float | None = None
     fastest_us: float | None = None
@@ -49,15 +51,13 @@ class Pace:
     def budget(self, rules: Rules) -> Budget | None:
         by_oracle = None
         if rules.vs_oracle is not None and self.oracle_us is not None:
-            by_oracle = Budget(rules.vs_oracle, self.oracle_us, "the oracle")
+            by_oracle = Budget(rules.vs_oracle, self.oracle_us, ORACLE)
         if self.fastest_us is None or rules.vs_best is None or (by_oracle and self.fastest_us > by_oracle.us):
             return by_oracle
         return Budget(rules.vs_best, self.fastest_us, "the fastest")
 
-    def after(self, trial: Trial, checked: Checked) -> Pace:
-        if checked.exclusion or isinstance(trial, Rival):
-            return self
-        return Pace(self.oracle_us, min(self.fastest_us or math.inf, checked.wall_us))
+    def after(self, correct_launch_us: float) -> BestTimes:
+        return BestTimes(self.oracle_us, min(self.fastest_us or math.inf, correct_launch_us))
 
 
 def compile_overran(rules: Rules, took_s: float) -> Exclusion:

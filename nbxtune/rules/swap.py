@@ -1,9 +1,9 @@
-"""The swap rule: times taken while shared memory was being paged out are not stored."""
+"""The swap rule: times are not stored if the host was swapping, on a device that uses host memory."""
 
 from __future__ import annotations
 
-from nbxtune.core.plan import Rules
-from nbxtune.core.trials import DeviceInfo
+from nbxtune.model.spec import Rules
+from nbxtune.model.trials import DeviceInfo
 
 _LEAST_GROWTH_BYTES = 1_000_000
 
@@ -13,14 +13,14 @@ def applies(rules: Rules, device: DeviceInfo) -> bool:
 
 
 class SwapWatch:
-    """Swap that grows and shrinks again has still grown."""
+    """Tracks the largest rise in used swap, even if it has fallen again since."""
 
     def __init__(self) -> None:
         self._lowest: int | None = None
         self.growth_bytes = 0
 
     def restart(self) -> None:
-        """Growth since the last reading belongs to another key."""
+        """Ignores any rise since the last reading, which happened while another key was being tuned."""
         self._lowest = None
 
     def read(self, used_bytes: int | None) -> None:

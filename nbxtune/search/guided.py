@@ -1,6 +1,8 @@
-"""Chooses which configs of a large grid to compile, from a model of all of a kernel's keys.
+"""Searches a large space while compiling only a small part of it.
 
-Keys share binaries, and timing costs little beside compiling. So a config that one key wants is tried on all.
+A compile costs a thousand times what a sample does. So each key has a config compiled only if its model
+expects a gain from it, times whatever other keys have had compiled, and stops when nothing looks worthwhile.
+A key never waits for another key, or for a round to end.
 """
 
 from __future__ import annotations
@@ -9,115 +11,200 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nbxtune.core.keys import Config, Shape, Value
+import numpy as np
+from threadpoolctl import ThreadpoolController
 
-SHARE = 0.25
-ROUNDS = 6
-# A smaller grid is searched whole: a model cannot be learnt from less.
-_FEWEST_CONFIGS = 24
-_BLIND_SHARE = 0.3
-_TREES = 64
-# How far behind a config that is out counts as, and the most that any counts as: only the front matters.
-_WORST_RATIO = 3.0
+from nbxtune.model.keys import Config
+from nbxtune.search.exhaustive import GROWTH
+from nbxtune.search.space import SearchSpace
+from nbxtune.search.strategy import Batch, Result, Search
+from nbxtune.search.surrogate import Array, Surrogate, encode
+from nbxtune.store.entry import mark
+
+# The expected gain, as a share of a key's time, that pays for a compile of usual length, and for a sample.
+_WORTH_COMPILING, _WORTH_TIMING = 3e-4, 1e-5
+# A few configs more are much of a small space, so there a compile must promise more: (this / size) cubed.
+_SMALL_SPACE, _WORTH_COMPILING_IN_ANY = 20, 1e-2
+_FEWEST_FIRST_CONFIGS = 8
+# Where many configs tie, the model never becomes sure. It then ends at a third of the space, within these.
+_LOWEST_LIMIT, _HIGHEST_LIMIT = 100, 500
+# In a space that is not listed, the neighbours of this many of the fastest configs are considered.
+_LEADERS = 3
+_THREADS = ThreadpoolController()
 
 
-@dataclass(frozen=True)
-class KeyState:
-    shape: Shape
-    untried: Mapping[str, Config]
-    times_us: Sequence[tuple[Config, float | None]]
-    """None for a config that is out."""
+@dataclass
+class _SharedBinaries:
+    """What a set of keys that launch the same binaries have had compiled."""
+
+    configs: dict[str, Config] = field(default_factory=dict)
 
 
-class GuidedSearch:
-    def __init__(self, keys: Sequence[KeyState], seeds: Iterable[str], rng: random.Random) -> None:
-        grid = {mark for key in keys for mark in key.untried}
-        self._left = min(len(grid), max(_FEWEST_CONFIGS, int(SHARE * len(grid))))
-        self._rounds_left = 1 if self._left == len(grid) else ROUNDS
-        self._seeds = [mark for mark in dict.fromkeys(seeds) if mark in grid]
-        self._rng = rng
+@dataclass
+class Guide:
+    """What the guided searches of one kernel's keys share."""
+
+    at_once: int
+    """How many configs should be compiling, or waiting to."""
+    keys: int
+    known_winners: Sequence[Config]
+    """From the store: those of other keys, cards and Triton versions, the likeliest first."""
+    rng: random.Random
+    open_searches: int = 0
+    first: _SharedBinaries = field(default_factory=_SharedBinaries)
+    """What keys start with. They are taken to share binaries until their first results show which do."""
+    by_binary: dict[str, _SharedBinaries] = field(default_factory=dict)
+
+
+class GuidedSearch(Search):
+    def __init__(self, guide: Guide, space: SearchSpace, *, is_budgeted: bool) -> None:
+        self._guide, self._space, self._shared = guide, space, guide.first
+        self._names = _varying_names(space.configs.values())
+        self._configs: dict[str, Config] = {}
+        self._rows: dict[str, int] = {}
+        self._points = np.zeros((0, len(self._names)))
+        self._consider(space.configs)
+        self._results: dict[str, Result] = {}
+        self._own: set[str] = set()
+        """The configs that this key was the first to ask for."""
+        self._visited: set[str] = set()
+        self._leader = ""
+        self._results_for_a_winner = 1 if is_budgeted else math.inf
+        guide.open_searches += 1
+
+    def ask(self) -> Batch:
+        # More threads would only take cores from the compiles.
+        with _THREADS.limit(limits=1):
+            wanted = {name: self._configs[name] for name in self._choose()}
+        fastest = self._fastest()
+        self._leader = fastest[0] if fastest else ""
+        if wanted and fastest and len(self._results) >= self._results_for_a_winner:
+            self._results_for_a_winner = GROWTH * len(self._results)
+            return Batch({}, is_last=False)
+        return Batch(wanted, wants_winner=not wanted, is_last=not wanted)
+
+    def tell(self, results: Iterable[Result]) -> None:
+        self._results = {result.id: result for result in results}
+        self._consider({name: result.config for name, result in self._results.items()})
+        if self._results and self._shared is self._guide.first:
+            by_binary, binaries = self._guide.by_binary, {each.binary for each in self._results.values()}
+            self._shared = next((by_binary[b] for b in binaries if b in by_binary), _SharedBinaries())
+            self._shared.configs |= {n: c for n, c in self._guide.first.configs.items() if n in self._rows}
+        for name, result in self._results.items():
+            self._guide.by_binary.setdefault(result.binary, self._shared)
+            self._shared.configs[name] = result.config
+
+    def wants_more(self) -> bool:
+        """The search had judged all else against its leader, so it goes on if that has failed its proof."""
+        return self._leader in self._results and self._results[self._leader].time_us is None
+
+    def close(self) -> None:
+        self._guide.open_searches -= 1
+
+    def _choose(self) -> list[str]:
+        """Returns the configs to wait for: those asked for already that might win, and some new ones."""
+        shared, fastest = self._shared, self._fastest()
+        self._look_further(fastest)
+        fitting = [result for result in self._results.values() if not result.is_too_large]
+        times_us = np.array([result.time_us or math.inf for result in fitting]).clip(min=1e-3)
+        model = Surrogate(self._points, self._names, [self._rows[each.id] for each in fitting], times_us)
+        gains = model.expected_gain() * (fits := self._may_fit(bool(fastest)))
+        untimed = [name for name in shared.configs if name in self._rows and name not in self._results]
+        wanted = [
+            name
+            for name in untimed
+            if self._space.has(name, self._configs[name])
+            and gains[self._rows[name]] >= (_WORTH_TIMING if fastest else 0)
+        ]
+        if self._room(wanted) <= 0:
+            return wanted
+        for name in wanted:
+            model.expect_time_of(self._rows[name])
+        weights = fits * self._luck() / np.sqrt(_relative_cost(model, fitting, len(self._rows)))
+        weights[[self._rows[name] for name in (*untimed, *self._results)]] = 0
+        names = list(self._rows)
+        while self._room(wanted) > 0 and weights.any():
+            scores = np.maximum(model.expected_gain(), 1e-12) * weights
+            if fastest and (scores.max() < self._least_gain or self._is_at_limit):
+                break
+            row = int(scores.argmax())
+            model.expect_time_of(row)
+            weights[row] = 0
+            wanted.append(names[row])
+            self._own.add(names[row])
+            shared.configs[names[row]] = self._configs[names[row]]
+        return wanted
+
+    def _room(self, wanted: Sequence[str]) -> int:
+        """Returns how many more configs this key may have compiled just now."""
+        guide = self._guide
+        if not self._results:
+            return max(_FEWEST_FIRST_CONFIGS, guide.at_once - guide.keys) - len(wanted)
+        return math.ceil(guide.at_once / guide.open_searches) - len(self._own.intersection(wanted))
 
     @property
-    def is_spent(self) -> bool:
-        return self._rounds_left == 0
+    def _least_gain(self) -> float:
+        """The expected gain below which nothing more is compiled."""
+        for_this_size = (_SMALL_SPACE / len(self._space.configs)) ** 3
+        return min(max(for_this_size, _WORTH_COMPILING), _WORTH_COMPILING_IN_ANY)
 
-    def choose(self, keys: Sequence[KeyState]) -> set[str]:
-        is_first = self._rounds_left == ROUNDS
-        number = math.ceil(self._left * (_BLIND_SHARE if is_first else 1 / self._rounds_left))
-        if any(time_us for key in keys for _, time_us in key.times_us):
-            wishes = _most_promising(keys, self._rng.randrange(2**31))
-        else:
-            wishes = [self._rng.sample(list(key.untried), len(key.untried)) for key in keys]
-        self._rng.shuffle(wishes)
-        chosen = set(self._seeds[: self._left // 2] if is_first else ())
-        for mark in itertools.chain.from_iterable(itertools.zip_longest(*wishes)):
-            if mark is not None and len(chosen) < number:
-                chosen.add(mark)
-        # `where` may leave a key nothing of what the others want.
-        for wished in wishes:
-            if chosen.isdisjoint(wished):
-                chosen.update(wished[:1])
-        self._left = max(0, self._left - len(chosen))
-        self._rounds_left -= 1
-        return chosen
+    @property
+    def _is_at_limit(self) -> bool:
+        limit = min(max(_LOWEST_LIMIT, len(self._space.configs) // 3), _HIGHEST_LIMIT)
+        return len(self._shared.configs.keys() & self._rows.keys()) >= limit
 
+    def _fastest(self) -> list[str]:
+        times_us = {name: each.time_us for name, each in self._results.items() if each.time_us is not None}
+        return sorted(times_us, key=times_us.__getitem__)
 
-def _most_promising(keys: Sequence[KeyState], seed: int) -> list[list[str]]:
-    """Each key's untried configs, by how much they are expected to improve on its best."""
-    import numpy
-    from sklearn.ensemble import ExtraTreesRegressor
+    def _look_further(self, fastest: Sequence[str]) -> None:
+        """Adds to the sample of a space that is not listed: where winners are known, and are likely."""
+        if self._space.includes:
+            known = {mark(config): config for config in self._guide.known_winners} | self._shared.configs
+            self._consider({n: c for n, c in known.items() if n not in self._rows and self._space.has(n, c)})
+            for name in set(fastest[:_LEADERS]) - self._visited:
+                self._visited.add(name)
+                self._consider(self._space.neighbours(self._configs[name]))
 
-    config_features = _Features(
-        [c for key in keys for c in (*key.untried.values(), *(c for c, _ in key.times_us))]
-    )
-    shape_features = _Features([key.shape for key in keys])
+    def _consider(self, configs: Mapping[str, Config]) -> None:
+        if new := {name: config for name, config in configs.items() if name not in self._rows}:
+            self._points = np.vstack([self._points, [encode(each, self._names) for each in new.values()]])
+            self._rows |= zip(new, itertools.count(len(self._rows)), strict=False)
+            self._configs |= new
 
-    def rows(key: KeyState, configs: Iterable[Config]) -> list[list[float]]:
-        shape = shape_features.of(key.shape)
-        return [[*config_features.with_pairs(config), *shape] for config in configs]
+    def _may_fit(self, has_a_right_config: bool) -> Array:
+        """Gives 0 to each config that is, in every parameter, as large as one that lacked shared memory."""
+        fits = np.ones(len(self._rows))
+        sizes = self._points[:, [name != "num_warps" for name in self._names]]
+        for result in self._results.values():
+            if result.is_too_large:
+                # It is only a guess, so it must not leave the key without a winner.
+                fits[(sizes >= sizes[self._rows[result.id]]).all(axis=1)] = 0 if has_a_right_config else 1e-6
+        return fits
 
-    seen, lags = [], []
-    for key in keys:
-        if best_us := min((time_us for _, time_us in key.times_us if time_us), default=None):
-            seen += rows(key, (config for config, _ in key.times_us))
-            lags += [
-                math.log(min((time_us or math.inf) / best_us, _WORST_RATIO)) for _, time_us in key.times_us
-            ]
-    forest = ExtraTreesRegressor(_TREES, max_features=0.5, random_state=seed).fit(seen, lags)
-    wishes = []
-    for key in keys:
-        if key.untried:
-            untried = numpy.array(rows(key, key.untried.values()), dtype=numpy.float32)
-            guesses = numpy.stack([tree.predict(untried, check_input=False) for tree in forest.estimators_])
-            hope = guesses.mean(axis=0) - guesses.std(axis=0)
-            marks = list(key.untried)
-            wishes.append([marks[index] for index in numpy.argsort(hope, kind="stable")])
-    return wishes
+    def _luck(self) -> Array:
+        """Puts the known winners first, and breaks ties between the others by the run's seed."""
+        luck: Array = np.random.default_rng(self._guide.rng.getrandbits(32)).uniform(
+            0.9, 1.1, len(self._rows)
+        )
+        known = (mark(config) for config in self._guide.known_winners)
+        luck[[self._rows[name] for name in known if name in self._rows][:_FEWEST_FIRST_CONFIGS]] = 1e9
+        return luck
 
 
-class _Features:
-    """Numbers as logarithms, since sizes act by their ratios; any other value by its place in a list."""
-
-    def __init__(self, examples: Sequence[Mapping[str, Value]]) -> None:
-        names = dict.fromkeys(name for example in examples for name in example)
-        levels = {name: list(dict.fromkeys(example.get(name) for example in examples)) for name in names}
-        self._codes = {
-            name: {value: _code(value, place) for place, value in enumerate(values)}
-            for name, values in levels.items()
-            if len(values) > 1
-        }
-
-    def of(self, values: Mapping[str, Value]) -> list[float]:
-        return [codes[values.get(name)] for name, codes in self._codes.items()]
-
-    def with_pairs(self, values: Mapping[str, Value]) -> list[float]:
-        """A tree cuts along one feature at a time, and would not see a tile's area or a warp's share."""
-        alone = self.of(values)
-        pairs = list(itertools.combinations(alone, 2))
-        return [*alone, *(a + b for a, b in pairs), *(a - b for a, b in pairs), sum(alone)]
+def _relative_cost(model: Surrogate, results: Sequence[Result], configs: int) -> Array:
+    """Predicts each config's compile time, over the usual one."""
+    if not results:
+        return np.ones(configs)
+    # The added time is what even a binary from the cache costs.
+    logs = np.log([result.compile_s + 0.2 for result in results])
+    costs: Array = np.exp(model.smooth(logs) - logs.mean())
+    return costs
 
 
-def _code(value: Value, place: int) -> float:
-    return math.log2(value) if isinstance(value, int | float) and value > 0 else -1.0 - place
+def _varying_names(configs: Iterable[Config]) -> list[str]:
+    configs = list(configs)
+    names = dict.fromkeys(itertools.chain(*configs))
+    return [name for name in names if len({config.get(name) for config in configs}) > 1] or list(names)

@@ -1,24 +1,28 @@
-"""The race: drops clear losers early, and spends its samples on the close ones."""
+"""The race: times configs against each other, drops clear losers early, and spends samples on close ones.
+
+Everyone gets one sample. Three heats then thin out the field. The best few meet in a final, on fresh samples,
+and a run-off follows if one that lost might yet be clearly faster.
+"""
 
 from __future__ import annotations
 
 import math
 import random
 import statistics
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from nbxtune.core.estimate import Estimate
+from nbxtune.model.estimate import Estimate
 
-Sampler: TypeAlias = Callable[[list[int]], Sequence[float | None]]
-"""Times the entrants in the order given. None: that entrant is out."""
+Sampler: TypeAlias = Callable[[Sequence[str]], Sequence[float]]
+"""Times one launch of each of these configs, in order, and returns the times in microseconds."""
 
-# A short winner's worst single sample has been seen at 1.72 x the fastest sample of anyone.
+# A short winner's worst single sample has been seen at 1.72 x the fastest sample of any config.
 _SECOND_SAMPLE_WITHIN = 2.0
 # Such stalls add a few microseconds whatever the launch's length, so a long one needs less slack.
 _STALL_RATIO, _STALL_US = 1.3, 8.0
-# The samples that each survivor has after a heat, and how far behind the leader it may then be at most.
+# The samples that each config has after a heat, and how far behind the leader it may then be at most.
 _HEATS = ((2, 1.2), (6, 1.07), (12, 1.03))
 _SURE_ERRORS = 3.0
 _FEWEST_FOR_A_SPREAD = 5
@@ -29,126 +33,126 @@ _FEWEST_FINAL_SAMPLES = 3
 _FINAL_ERROR = 0.004
 _STEADY_FINAL_SAMPLES = 12
 # On launches of some 10 us, a final alone leaves the pick 3% off on a key of one sweep in twenty.
-# So whoever may yet be that much faster than its winner, within so many errors, meets it in a run-off.
+# So a config that may yet be that much faster than the winner, within so many errors, gets a run-off.
 _RUN_OFF_GAP, _RUN_OFF_ERRORS = 0.03, 2.5
 _RUN_OFF_RIVALS = 4
 _RUN_OFF_SAMPLES = 64
-# A guest this far behind is timed only to show the gain.
+# A default or a baseline that is this far behind is timed only to show the gain.
 _FAR_BEHIND = 1.2
 _SAMPLES_FAR_BEHIND = 8
-# Long launches are steady, and need few samples: this much time for each entrant is enough.
+# Long launches are steady, and need few samples: this much time for each config is enough.
 _ENOUGH_US = 10_000.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Standings:
-    order: list[int] = field(default_factory=list)
+    order: list[str]
     """The contenders, fastest first."""
-    finals: dict[int, Estimate] = field(default_factory=dict)
-    """From fresh samples alone, so that the luck which got an entrant here is not in its time."""
-    samples_us: dict[int, list[float]] = field(default_factory=dict)
+    finals: dict[str, Estimate]
+    """From the final's samples alone, so that the luck which got a config there is not in its time."""
+    samples_us: dict[str, list[float]]
+    """Those that this race took."""
 
 
 class Race:
-    def __init__(self, sample: Sampler, rng: random.Random) -> None:
+    def __init__(
+        self, sample: Sampler, rng: random.Random, earlier: Mapping[str, Sequence[float]] | None = None
+    ) -> None:
+        """The `earlier` samples of a config count in the heats, and never in the final."""
         self._sample = sample
         self._rng = rng
-        self._samples: dict[int, list[float]] = {}
-        self._estimates: dict[int, Estimate] = {}
-        """Of all an entrant's samples so far. The card waits while these are worked out."""
-        self._fresh_from: dict[int, int] = {}
-        self._out: set[int] = set()
+        self._samples = {config: list(times_us) for config, times_us in (earlier or {}).items() if times_us}
+        self._earlier = {config: len(times_us) for config, times_us in self._samples.items()}
+        self._estimates = {config: Estimate.of(times_us) for config, times_us in self._samples.items()}
+        """Of all a config's samples so far. Kept, since the card is idle while they are worked out."""
+        self._final_starts_at: dict[str, int] = {}
 
-    def run(self, contenders: Collection[int], guests: Collection[int] = ()) -> Standings:
-        """Guests run in the final whatever their pace. One that is also a contender can win there."""
-        self._draw(dict.fromkeys(contenders, 1))
-        best_us = max(min((times[0] for times in self._samples.values()), default=0.0), 1e-3)
+    def run(self, contenders: Collection[str], compared: Collection[str] = ()) -> Standings:
+        """Those in `compared` are in the final however slow they are, but win only if they are contenders."""
+        self._draw({config: 1 for config in contenders if config not in self._samples})
+        best_us = max(min(times[0] for times in self._samples.values()), 1e-3)
         alive = self._within(contenders, min(_SECOND_SAMPLE_WITHIN, _STALL_RATIO + _STALL_US / best_us))
         for samples, widest in _HEATS:
             if len(alive) < 2:
                 break
-            self._draw({e: min(samples, self._enough(e)) - len(self._samples[e]) for e in alive})
-            alive = self._within(alive, min(widest, self._doubt(alive)))
-        finalists = list(dict.fromkeys([*alive[:_FINALISTS], *guests]))
-        self._draw({entrant: 1 for entrant in finalists if entrant not in self._samples})
-        self._fresh_from = {entrant: len(samples) for entrant, samples in self._samples.items()}
+            self._draw({c: min(samples, self._enough(c)) - len(self._samples[c]) for c in alive})
+            alive = self._within(alive, min(widest, self._resolution(alive)))
+        finalists = list(dict.fromkeys([*alive[:_FINALISTS], *compared]))
+        self._draw({config: 1 for config in finalists if config not in self._samples})
+        self._final_starts_at = {config: len(samples) for config, samples in self._samples.items()}
         self._final(finalists, alive[:_FINALISTS])
         self._run_off(contenders)
         finals = self._finals()
-        ranked = self._within(contenders, math.inf)
-        order = sorted(ranked, key=lambda entrant: finals[entrant].us if entrant in finals else math.inf)
-        return Standings(order, finals, self._samples)
+        order = sorted(contenders, key=lambda c: (c not in finals, finals.get(c, self._estimates[c]).us))
+        taken = {
+            config: times_us[self._earlier.get(config, 0) :] for config, times_us in self._samples.items()
+        }
+        return Standings(order, finals, taken)
 
-    def _final(self, finalists: Sequence[int], leaders: Sequence[int]) -> None:
-        first_us = {entrant: min(self._samples[entrant]) for entrant in finalists if entrant not in self._out}
+    def _final(self, finalists: Sequence[str], leaders: Sequence[str]) -> None:
+        first_us = {config: min(self._samples[config]) for config in finalists}
         needed = math.ceil(min((self._spread(leaders) / _FINAL_ERROR) ** 2, _FINAL_SAMPLES))
         most = max(_STEADY_FINAL_SAMPLES, needed)
-        wanted = {e: max(_FEWEST_FINAL_SAMPLES, min(most, self._enough(e))) for e in first_us}
-        far_us = _FAR_BEHIND * min((first_us[e] for e in leaders if e in first_us), default=math.inf)
-        self._draw({e: min(n, _SAMPLES_FAR_BEHIND) if first_us[e] > far_us else n for e, n in wanted.items()})
+        wanted = {c: max(_FEWEST_FINAL_SAMPLES, min(most, self._enough(c))) for c in finalists}
+        far_us = _FAR_BEHIND * min(first_us[config] for config in leaders)
+        self._draw({c: min(n, _SAMPLES_FAR_BEHIND) if first_us[c] > far_us else n for c, n in wanted.items()})
 
-    def _run_off(self, contenders: Collection[int]) -> None:
-        finals = {entrant: final.us for entrant, final in self._finals().items() if entrant in contenders}
+    def _run_off(self, contenders: Collection[str]) -> None:
+        finals = {config: final.us for config, final in self._finals().items() if config in contenders}
         if math.isinf(spread := self._spread(finals)):
             return
         winner = min(finals, key=finals.__getitem__)
-        # Not only finalists, so that one who was unlucky in a heat can come back.
+        # Not only finalists, so that a config that was unlucky in a heat can come back.
         leads = {
-            entrant: _possible_lead(own, self._estimates[winner], spread)
-            for entrant in contenders
-            if entrant != winner and entrant not in self._out
-            if (own := self._estimates[entrant]).samples >= _FEWEST_FOR_A_SPREAD
+            config: _possible_lead(own, self._estimates[winner], spread)
+            for config in contenders
+            if config != winner and (own := self._estimates[config]).samples >= _FEWEST_FOR_A_SPREAD
         }
-        rivals = sorted((e for e in leads if leads[e] > _RUN_OFF_GAP), key=leads.__getitem__, reverse=True)
+        rivals = sorted((c for c in leads if leads[c] > _RUN_OFF_GAP), key=leads.__getitem__, reverse=True)
         if rivals:
-            wanted = {e: min(_RUN_OFF_SAMPLES, self._enough(e)) for e in (winner, *rivals[:_RUN_OFF_RIVALS])}
-            self._draw({e: max(_FEWEST_FINAL_SAMPLES, n) - len(self._fresh(e)) for e, n in wanted.items()})
+            wanted = {c: min(_RUN_OFF_SAMPLES, self._enough(c)) for c in (winner, *rivals[:_RUN_OFF_RIVALS])}
+            self._draw({c: max(_FEWEST_FINAL_SAMPLES, n) - len(self._fresh(c)) for c, n in wanted.items()})
 
-    def _fresh(self, entrant: int) -> list[float]:
-        return self._samples[entrant][self._fresh_from[entrant] :]
+    def _fresh(self, config: str) -> list[float]:
+        return self._samples[config][self._final_starts_at[config] :]
 
-    def _finals(self) -> dict[int, Estimate]:
-        running = (entrant for entrant in self._fresh_from if entrant not in self._out)
-        return {entrant: Estimate.of(fresh) for entrant in running if (fresh := self._fresh(entrant))}
+    def _finals(self) -> dict[str, Estimate]:
+        return {config: Estimate.of(fresh) for config in self._samples if (fresh := self._fresh(config))}
 
-    def _enough(self, entrant: int) -> int:
-        return max(2, math.ceil(_ENOUGH_US / max(min(self._samples[entrant]), 1.0)))
+    def _enough(self, config: str) -> int:
+        return max(2, math.ceil(_ENOUGH_US / max(min(self._samples[config]), 1.0)))
 
-    def _draw(self, wanted: dict[int, int]) -> None:
-        """Laps in shuffled order, so that drift and neighbours touch all entrants alike."""
-        order: list[int] = []
+    def _draw(self, wanted: Mapping[str, int]) -> None:
+        """Takes this many more samples of each config, shuffled so that drift affects them all alike."""
+        order: list[str] = []
         for lap in range(max(wanted.values(), default=0)):
-            runners = [entrant for entrant, samples in wanted.items() if samples > lap]
-            self._rng.shuffle(runners)
-            order += runners
-        for entrant, time_us in zip(order, self._sample(order) if order else (), strict=True):
-            if time_us is None:
-                self._out.add(entrant)
-            else:
-                self._samples.setdefault(entrant, []).append(time_us)
-        self._estimates |= {e: Estimate.of(self._samples[e]) for e in set(order) - self._out}
+            due = [config for config, samples in wanted.items() if samples > lap]
+            self._rng.shuffle(due)
+            order += due
+        for config, time_us in zip(order, self._sample(order) if order else (), strict=True):
+            self._samples.setdefault(config, []).append(time_us)
+        self._estimates |= {config: Estimate.of(self._samples[config]) for config in set(order)}
 
-    def _within(self, entrants: Collection[int], ratio: float) -> list[int]:
-        times = {e: self._estimates[e].us for e in entrants if e not in self._out}
-        best = min(times.values(), default=0.0)
-        return sorted(
-            (e for e in times if ratio == math.inf or times[e] <= ratio * best), key=times.__getitem__
-        )
+    def _within(self, configs: Collection[str], ratio: float) -> list[str]:
+        """Returns those within `ratio` of the fastest, fastest first."""
+        times = {config: self._estimates[config].us for config in configs}
+        limit_us = ratio * min(times.values())
+        return sorted((config for config in times if times[config] <= limit_us), key=times.__getitem__)
 
-    def _doubt(self, entrants: Collection[int]) -> float:
-        """The ratio within which two entrants cannot yet be told apart."""
-        samples = min((len(self._samples[e]) for e in entrants if e not in self._out), default=1)
-        return 1.01 + _SURE_ERRORS * self._spread(entrants) * math.sqrt(2 / samples)
+    def _resolution(self, configs: Collection[str]) -> float:
+        """Returns the ratio within which two of these configs cannot yet be told apart."""
+        samples = min(len(self._samples[config]) for config in configs)
+        return 1.01 + _SURE_ERRORS * self._spread(configs) * math.sqrt(2 / samples)
 
-    def _spread(self, entrants: Collection[int]) -> float:
-        """One sample's relative error, from the noise of them all. Infinite until that is known."""
-        estimates = [self._estimates[e] for e in entrants if e not in self._out]
-        if not estimates or min(estimate.samples for estimate in estimates) < _FEWEST_FOR_A_SPREAD:
+    def _spread(self, configs: Collection[str]) -> float:
+        """Returns one sample's relative error, from the noise of them all. Infinite until that is known."""
+        estimates = [self._estimates[config] for config in configs]
+        if min(estimate.samples for estimate in estimates) < _FEWEST_FOR_A_SPREAD:
             return math.inf
         return statistics.fmean(e.error_us * math.sqrt(e.samples) / max(e.us, 1e-3) for e in estimates)
 
 
 def _possible_lead(rival: Estimate, winner: Estimate, spread: float) -> float:
-    """The largest share by which the rival may in truth be faster."""
+    """Returns the largest share by which the rival may in truth be faster."""
     error = spread * math.sqrt(1 / rival.samples + 1 / winner.samples)
     return winner.us / max(rival.us, 1e-3) - 1 + _RUN_OFF_ERRORS * error

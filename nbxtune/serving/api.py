@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Literal, TypeAlias, get_args
+import importlib
 
-from nbxtune.core import tuning
-
-OnMiss: TypeAlias = Literal["default", "error", "tune"]
-ON_MISS = get_args(OnMiss)
+from nbxtune.model import process_mode
+from nbxtune.serving.on_miss import ON_MISS, OnMiss
 
 
 def serve(on_miss: OnMiss = "default") -> contextlib.AbstractContextManager[object]:
-    """From now on, Triton kernels launch with the stored winners whose proofs cover them.
+    """Launches this process's Triton kernels with their stored winners, until the `with` block ends, if any.
 
-    Any other launch is a miss. It then goes ahead without tuning, raises `KeyNotCertified`, or is tuned by
-    Triton under the rules. Used in a `with` statement, it ends with the block.
+    A launch that no winner was proven for is a miss. By `on_miss`, it goes ahead untuned ("default"), raises
+    `KeyNotCertified` ("error"), or is tuned by Triton's autotuner as under `install` ("tune").
     """
     if on_miss not in ON_MISS:
         raise ValueError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
+    _import_triton()
     serving = contextlib.ExitStack()
-    if not tuning.in_worker and not tuning.is_capturing:
+    if not process_mode.in_worker and not process_mode.is_capturing:
         from nbxtune.serving.server import Server
 
         serving.callback(Server(on_miss).close)
@@ -28,9 +27,18 @@ def serve(on_miss: OnMiss = "default") -> contextlib.AbstractContextManager[obje
 
 
 def install() -> bool:
-    """Puts `@triton.autotune` under the refusal, slowness, swap and footprint rules. Returns if it took."""
+    """Makes `@triton.autotune` skip configs that do not build, are very slow, or do not fit in memory.
+
+    Returns False if Triton is missing, or is a version whose autotuner cannot be wrapped.
+    """
     try:
+        _import_triton()
         from nbxtune.serving.server import install_rules
     except ImportError:
         return False
-    return install_rules(for_good=True)
+    return install_rules(permanently=True)
+
+
+def _import_triton() -> None:
+    """Under `run` or `capture` this starts the hook, which must not find the server half imported."""
+    importlib.import_module("triton")

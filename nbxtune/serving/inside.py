@@ -1,38 +1,15 @@
-"""Starts serving or recording in one process of a program, once that has imported Triton."""
+"""What `nbxtune run` does inside each of the program's processes, once that has imported Triton."""
 
 from __future__ import annotations
 
-import json
-import os
 from pathlib import Path
-from typing import Any
 
-from nbxtune.core import tuning
-from nbxtune.launch import intercept
-from nbxtune.launch.dispatch import Decide, Dispatcher
+from nbxtune.serving.on_miss import OnMiss
 from nbxtune.serving.server import Server
 from nbxtune.store import settings
 
 
-def follow_orders(text: str, usual_path: list[str]) -> None:
-    orders = json.loads(text)
-    folder = Path(orders["folder"])
-    if not orders.get("capture"):
-        # The program may change its directory, and so its nearest pyproject.toml.
-        settings.fall_back_on(Path(orders["store"]))
-        Server(orders["on_miss"], folder)
-        return
-    recorders: dict[int, Decide] = {}
-
-    def decide(*launch: Any) -> intercept.Handler:
-        # It needs torch, which may be in the middle of its import when this module is.
-        from nbxtune.serving.recorder import Recorder
-
-        # A fork must not count in its parent's file.
-        if (process := os.getpid()) not in recorders:
-            recorders[process] = Recorder(folder, [*usual_path, orders["home"]]).decide
-        return recorders[process](*launch)
-
-    intercept.install()
-    intercept.handler = Dispatcher(decide, os.getpid).handle
-    tuning.is_capturing = True
+def start(folder: str | None, _initial_path: list[str], *, store: str, on_miss: OnMiss) -> None:
+    # The command chose the store. The program may change directory, and so find another pyproject.toml.
+    settings.fall_back_on(Path(store))
+    Server.for_command(on_miss, Path(folder) if folder else None)

@@ -1,19 +1,22 @@
-"""`lookup`: a stored winner by its kernel's name and sizes."""
+"""`lookup` finds a stored winner by its kernel's name and its sizes."""
 
 from __future__ import annotations
 
 import operator
+import sys
 import time
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from nbxtune.core import tuning
-from nbxtune.core.dtypes import dtype_name
-from nbxtune.core.errors import KeyNotCertified
-from nbxtune.core.verdicts import Tag
 from nbxtune.devices import discovery
-from nbxtune.serving.notices import explained
+from nbxtune.model import process_mode
+from nbxtune.model.dtypes import dtype_name
+from nbxtune.model.errors import KeyNotCertified
+from nbxtune.model.keys import Config
+from nbxtune.model.verdicts import Tag
+from nbxtune.serving import looked_up
+from nbxtune.serving.notices import explained, say
 from nbxtune.store import settings
 from nbxtune.store.entry import Entry
 from nbxtune.store.index import KernelIndex
@@ -24,66 +27,90 @@ _REMEMBERED_ANSWERS = 65_536
 _RECHECK_S = 1.0
 
 
-class _Shelf:
-    """A kernel's index with the answers given from it, read again when its folder changes."""
+class _Cache:
+    """One kernel's index, and the answers that have been given from it."""
 
     def __init__(self, root: Path, device: str, kernel: str) -> None:
-        self._place = (device, discovery.triton_version(), kernel)
-        self._store = Store(root)
-        self._folder = self._store.folder(*self._place)
-        self._stamp = self._read_stamp()
-        self._checked_at = time.monotonic()
-        self.index = KernelIndex(self._store, *self._place)
+        self._writes, self._checked_at = Store.writes, time.monotonic()
+        self.index = KernelIndex(Store(root), device, discovery.triton_version(), kernel)
         self.answers: dict[Hashable, Entry | None] = {}
+        self.lookups = looked_up.by_kernel.setdefault(kernel, looked_up.Lookups())
 
     def is_outdated(self, *, look_now: bool) -> bool:
+        """Notices this process's writes at once, and looks at the disk for those of others once a second."""
+        if self._writes != Store.writes:
+            return True
         now = time.monotonic()
         if not look_now and now - self._checked_at < _RECHECK_S:
-            return self._stamp[0] != Store.writes
+            return False
         self._checked_at = now
-        return self._read_stamp() != self._stamp
+        return self.index.is_outdated()
 
-    def _read_stamp(self) -> tuple[int, int]:
-        try:
-            return Store.writes, self._folder.stat().st_mtime_ns
-        except OSError:
-            return Store.writes, 0
+    def find(self, dtype: str | None, shape: dict[str, object]) -> Entry | None:
+        entry = self.index.find(dtype, shape)
+        self.lookups.record(dtype, shape, entry)
+        for problem in self.index.problems:
+            if problem not in _problems_said:
+                _problems_said.add(problem)
+                say(None, problem)
+        return entry
 
 
-_shelves: dict[tuple[Path, str, str], _Shelf] = {}
-last_answers: dict[str, Entry | None] = {}
-"""By kernel, so that `serve` can tell a launch whose host code has fetched its own winner."""
+_caches: dict[tuple[Path, str, str], _Cache] = {}
+_problems_said: set[str] = set()
 
 
 def lookup(
     kernel: str, /, *, dtype: object = None, device: object = None, default: Any = _NO_DEFAULT, **shape: Any
 ) -> Any:
-    """The stored winner of `campaign/kernel` at these sizes, as a dict.
+    """Returns the stored winner of `campaign/kernel` at these sizes, as a dict.
 
     A miss raises `KeyNotCertified`, unless `default` is given. `device` is a card's name, its index or a
     torch device; without it, the current one is meant.
     """
     has_default = default is not _NO_DEFAULT
-    if has_default and tuning.in_worker:
+    if has_default and process_mode.in_worker:
         return default
+    if _is_traced():
+        from nbxtune.serving.compiled_lookup import traced_lookup
+
+        config = traced_lookup(_find, kernel, dtype, device, has_default, shape)
+    else:
+        config = _find(kernel, dtype, device, has_default, shape)
+    return default if config is None else config
+
+
+def _is_traced() -> bool:
+    """Tells whether `torch.compile` is tracing the caller: Dynamo is, or AOTAutograd in a `triton_op`."""
+    if "torch._dynamo.symbolic_convert" not in sys.modules:
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
+def _find(
+    kernel: str, dtype: object, device: object, has_default: bool, shape: dict[str, Any]
+) -> Config | None:
+    """Returns None for a miss if the caller has a default, and otherwise raises."""
     place = (settings.directory(), discovery.device_name(device), kernel)
     question = (dtype, *shape.items())
-    shelf = _shelves.get(place)
-    entry = shelf.answers.get(question) if shelf else None
+    cache = _caches.get(place)
+    entry = cache.answers.get(question) if cache else None
     # A caller with no default is about to fail on a miss, so it is worth a look at the disk.
-    if shelf is None or shelf.is_outdated(look_now=not (has_default or entry)):
-        shelf, entry = _Shelf(*place), None
-        _shelves[place] = shelf
-    if entry is None and question not in shelf.answers:
-        if len(shelf.answers) >= _REMEMBERED_ANSWERS:
-            shelf.answers.clear()
-        entry = shelf.answers[question] = shelf.index.find(_spell(dtype), _plain(shape))
-    last_answers[kernel] = entry
+    if cache is None or cache.is_outdated(look_now=not (has_default or entry)):
+        cache, entry = _Cache(*place), None
+        _caches[place] = cache
+    if entry is None and question not in cache.answers:
+        if len(cache.answers) >= _REMEMBERED_ANSWERS:
+            cache.answers.clear()
+        entry = cache.answers[question] = cache.find(_spell(dtype), _plain(shape))
+    cache.lookups.latest = entry
     if entry:
         return entry.config.copy()
     if has_default:
-        return default
-    miss = f"{Tag.MISS.label} {shelf.index.explain_miss(_spell(dtype), _plain(shape))}"
+        return None
+    miss = f"{Tag.MISS.label} {cache.index.explain_miss(_spell(dtype), _plain(shape))}"
     raise KeyNotCertified(explained(miss, kernel, {"dtype": _spell(dtype), **shape}, place[1]))
 
 
@@ -92,7 +119,7 @@ def _spell(dtype: object) -> str | None:
 
 
 def _plain(shape: dict[str, Any]) -> dict[str, object]:
-    """numpy's integers are sizes too."""
+    """Turns integers of other types, such as numpy's, into Python's."""
     return {
         name: operator.index(value) if hasattr(value, "__index__") and not isinstance(value, int) else value
         for name, value in shape.items()

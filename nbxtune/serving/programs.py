@@ -1,72 +1,98 @@
-"""Runs a user's command so that each of its Python processes is served or captured."""
+"""Runs a user's command with a hook in each of its Python processes, and finds out if the hook got in."""
 
 from __future__ import annotations
 
 import json
 import os
-import signal
-import tempfile
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from nbxtune.core.errors import UsageError
-from nbxtune.core.text import count
-from nbxtune.core.verdicts import Tag
-from nbxtune.serving.notices import say
-from nbxtune.serving.tally import HITS, MISSES, read_counters
+from nbxtune.model.errors import UsageError
+from nbxtune.serving import supervisor
+from nbxtune.serving.boot import sitecustomize as boot
 
-UNSEEN = "Launches are seen only in Python 3.11 or later, started without -I, -E or -S"
-
-_BOOT = Path(__file__).parent / "boot"
-_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_WAYS_TO_LOSE_THE_HOOK = (
+    "It enters through PYTHONPATH, so a launcher must add to that variable and not replace it, Python must "
+    "run without -I, -E or -S, and in a container or on another machine nbxtune must be started there"
+)
 
 
-def run_served(command: Sequence[str], store: Path, on_miss: str, *, store_is_named: bool) -> int:
-    """Returns the program's exit code."""
-    with tempfile.TemporaryDirectory(prefix="nbxtune-run-", ignore_cleanup_errors=True) as folder:
-        orders = {"on_miss": on_miss, "folder": folder, "store": str(store)}
-        code = run(command, orders, {"NBXTUNE_STORE": str(store)} if store_is_named else {})
-        counted = read_counters(Path(folder)).values()
-    hits, misses = (sum(counts[slot] for counts in counted if counts) for slot in (HITS, MISSES))
-    remark = "" if hits or misses else f". {UNSEEN}."
-    say(Tag.SUMMARY, f"{count(hits, 'hit')}, {count(misses, 'miss', 'misses')}; store {store}{remark}")
-    return code
+@dataclass(frozen=True)
+class ProgramRun:
+    exit: supervisor.Exit
+    flags: frozenset[int]
+    """Those of `boot.FLAGS` that any process set."""
+
+    @property
+    def hook_failed(self) -> bool:
+        """Whether nbxtune missed launches in some process, which has then printed the reason."""
+        return boot.FAILED in self.flags
+
+    def why_no_launches(self) -> str:
+        """Explains a run in which no launch was seen."""
+        if self.hook_failed:
+            return "nbxtune failed inside the program, for the reason given above"
+        if boot.PYTHON_STARTED not in self.flags:
+            return f"nbxtune never got into the program. {_WAYS_TO_LOSE_THE_HOOK}"
+        return (
+            f"the program launched no Triton kernel in any process that nbxtune got into. "
+            f"{_WAYS_TO_LOSE_THE_HOOK}"
+        )
 
 
-def run(command: Sequence[str], orders: dict[str, Any], variables: dict[str, str] | None = None) -> int:
-    """Returns its exit code, which is negative if a signal ended it."""
+def prepare(folder: Path) -> None:
+    """Readies a scratch folder for `run`."""
+    (folder / boot.FLAGS_FILE).write_bytes(bytes(len(boot.FLAGS)))
+
+
+def run(
+    command: Sequence[str],
+    module: str,
+    folder: Path | None,
+    options: Mapping[str, str],
+    variables: Mapping[str, str] | None = None,
+    time_limit_s: float | None = None,
+) -> ProgramRun:
+    """Runs the command. Each of its processes that imports Triton calls `start` in the named module.
+
+    `start` is given `folder`, through which the processes report back, and `options`. The folder is removed
+    if nbxtune is killed. `variables` are added to the command's environment. For the time limit, see
+    `supervisor.run`.
+    """
     if not command:
         raise UsageError("Name the program after `--`, as in: -- python app.py")
+    hook = {"module": module, "folder": folder and str(folder), "options": options}
+    search_path = [os.path.dirname(boot.__file__), os.environ.get("PYTHONPATH")]
     environment = {
-        **os.environ,
+        **_users_environment(),
         **(variables or {}),
-        "NBXTUNE_ORDERS": json.dumps(orders),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])),
+        # Unescaped, a path arrives as the same bytes, even if the program has another locale.
+        boot.HOOK_VARIABLE: json.dumps(hook, ensure_ascii=False),
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
     }
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    try:
-        child = _spawn(command, environment, before)
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            received = signal.sigwaitinfo(awaited)
-            # What a terminal sends has reached the program already.
-            if received.si_signo in _PASSED_ON and received.si_code <= 0:
-                os.kill(child, received.si_signo)
-        while signal.sigtimedwait(awaited, 0):
-            pass
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return os.waitstatus_to_exitcode(ended[1])
+
+    def remove_folder() -> None:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    ending = supervisor.run(command, environment, remove_folder, time_limit_s)
+    return ProgramRun(ending, _read_flags(folder))
 
 
-def _spawn(command: Sequence[str], environment: dict[str, str], mask: set[Any]) -> int:
+def _users_environment() -> dict[str, str]:
+    """The environment as it was before the command put itself in UTF-8 mode."""
+    environment = dict(os.environ)
+    if (setting := environment.pop("NBXTUNE_USERS_PYTHONUTF8", None)) is not None:
+        del environment["PYTHONUTF8"]
+        environment |= {"PYTHONUTF8": setting} if setting else {}
+    return environment
+
+
+def _read_flags(folder: Path | None) -> frozenset[int]:
     try:
-        # Python ignores these two, and a child would inherit that.
-        usual = (signal.SIGPIPE, signal.SIGXFSZ)
-        return os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=usual)
-    except (OSError, ValueError) as error:
-        way_out = "Put `python` before it" if command[0].endswith(".py") else "Check its name and PATH"
-        raise UsageError(
-            f"Cannot run {command[0]!r}: {getattr(error, 'strerror', error)}. {way_out}."
-        ) from None
+        content = (folder / boot.FLAGS_FILE).read_bytes() if folder else b""
+    except OSError:
+        content = b""
+    return frozenset(flag for flag, is_set in enumerate(content) if is_set)

@@ -1,21 +1,21 @@
-"""What changed between two stores."""
+"""Finds every difference between two stores that bears on what they serve."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import TypeAlias
 
-from nbxtune.core.estimate import Estimate
-from nbxtune.core.events import Outcome
-from nbxtune.core.trials import INTERPRETER
+from nbxtune.model.estimate import Estimate
+from nbxtune.model.events import Outcome
+from nbxtune.model.trials import INTERPRETER
 from nbxtune.store.entry import Entry
-from nbxtune.store.store import Listing
+from nbxtune.store.listing import Listing
 
 Judge: TypeAlias = Callable[[Estimate, Estimate, float], Outcome]
-"""Of a time now, a time then, and how much slower the card is now."""
+"""Says whether a time has regressed, given the new time, the old one, and how much slower the card is."""
 
 
 class Change(StrEnum):
@@ -27,6 +27,12 @@ class Change(StrEnum):
     TOO_CLOSE = "too close to call"
     FASTER = "faster"
     CONFIG = "config changed"
+    CODE = "code changed"
+    """Its fingerprint differs, so it is served for other code."""
+    LIMITS = "limits changed"
+    """Its `where` admits other sizes."""
+    GUARDS = "guards changed"
+    """`run` and `serve` give it to other launches."""
     TRITON = "Triton changed"
     STRENGTHENED = "strengthened"
     ADDED = "added"
@@ -41,7 +47,7 @@ class Difference:
     old: Entry | None
     new: Entry | None
     not_compared: str = ""
-    """Why the two times say nothing about each other."""
+    """Why the two times cannot be compared, if they cannot."""
 
     @property
     def entry(self) -> Entry:
@@ -53,8 +59,9 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison:
     pairs: list[Difference]
-    """The unchanged too."""
+    """Every key that either store serves, whether it changed or not."""
     unreadable: list[str]
+    conflicts: list[str]
 
     @property
     def differences(self) -> list[Difference]:
@@ -73,26 +80,40 @@ def compare(old: Listing, new: Listing, judge: Judge) -> Comparison:
         for before, after in _paired(old.entries, new.entries)
         if (before and before.is_served) or (after and after.is_served)
     ]
-    pairs.sort(key=lambda pair: (pair.entry.device, pair.entry.triton, pair.entry.key.order))
-    return Comparison(pairs, [*old.unreadable, *new.unreadable])
+    pairs.sort(key=lambda pair: pair.entry.order)
+    return Comparison(pairs, [*old.unreadable, *new.unreadable], [*old.conflicts, *new.conflicts])
+
+
+def changed_guards(old: Entry, new: Entry) -> dict[str, tuple[object, object]]:
+    """Returns the old and the new value of each guard that differs, by its name in the entry's file."""
+    before, after = old.proof.covers, new.proof.covers
+    pairs = {f.name: (getattr(before, f.name), getattr(after, f.name)) for f in fields(before) if f.compare}
+    return {name: pair for name, pair in pairs.items() if not _is_same_guard(*pair)}
+
+
+def _is_same_guard(old: object, new: object) -> bool:
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        # The order in which a proof met its launches does not matter.
+        return all(item in new for item in old) and all(item in old for item in new)
+    return old == new
 
 
 def _paired(old: list[Entry], new: list[Entry]) -> Iterator[tuple[Entry | None, Entry | None]]:
-    """The first entry under a new Triton is held against that of the newest Triton before."""
+    """Pairs entries by device, Triton and key. One under a new Triton is paired with the newest old one."""
     olds, news = _by_key_and_triton(old), _by_key_and_triton(new)
     for place in olds.keys() | news.keys():
         before, after = olds.get(place, {}), news.get(place, {})
         served = [entry for entry in before.values() if entry.is_served]
-        forerunner = max(served, key=_release, default=None)
-        succeeded = False
+        newest = max(served, key=_release, default=None)
+        has_new_triton = False
         for triton, entry in after.items():
             if triton in before or not entry.is_served:
                 yield before.get(triton), entry
             else:
-                succeeded = True
-                yield forerunner, entry
+                has_new_triton = True
+                yield newest, entry
         for triton, entry in before.items():
-            if triton not in after and not (succeeded and entry is forerunner):
+            if triton not in after and not (has_new_triton and entry is newest):
                 yield entry, None
 
 
@@ -119,11 +140,19 @@ def _difference(old: Entry | None, new: Entry | None, judge: Judge) -> Differenc
         else Change.WEAKENED
         if old.status == "certified"
         else Change.STRENGTHENED,
-        None if not_compared else _pace(old, new, judge),
+        None if not_compared else _speed_change(old, new, judge),
         None if old.config == new.config else Change.CONFIG,
+        None if old.fingerprint == new.fingerprint else Change.CODE,
+        None if _limits(old) == _limits(new) else Change.LIMITS,
+        Change.GUARDS if changed_guards(old, new) else None,
         None if old.triton == new.triton else Change.TRITON,
     ]
     return Difference(tuple(filter(None, changes)), old, new, not_compared)
+
+
+def _limits(entry: Entry) -> object:
+    # A name that a lookup leaves out of `where` takes its value from the timed shape.
+    return entry.where and (set(entry.where), entry.proof.shapes[0])
 
 
 def _why_not_compared(old: Entry, new: Entry) -> str:
@@ -136,7 +165,7 @@ def _why_not_compared(old: Entry, new: Entry) -> str:
     return "" if old.time_us > 0 and new.time_us > 0 else "a time is missing"
 
 
-def _pace(old: Entry, new: Entry, judge: Judge) -> Change | None:
+def _speed_change(old: Entry, new: Entry, judge: Judge) -> Change | None:
     then, now = (Estimate(entry.time_us, entry.timing.uncertainty_us) for entry in (old, new))
     controls = new.timing.control_us, old.timing.control_us
     card_slowdown = controls[0] / controls[1] if controls[0] and controls[1] else 1.0

@@ -1,21 +1,23 @@
-"""One key's winner and proof, and its form on disk."""
+"""An entry holds one key's winner and its proof. This module defines it, and its JSON."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from nbxtune.core.coverage import Coverage
-from nbxtune.core.events import KeyResult, Outcome
-from nbxtune.core.expressions import Expression, ExpressionError
-from nbxtune.core.keys import Config, Key, Shape, digest
-from nbxtune.core.plan import Against
-from nbxtune.core.records import from_data, to_data
+from nbxtune.model.events import KeyResult, Outcome
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.guards import Guards
+from nbxtune.model.json_data import from_data, to_data
+from nbxtune.model.keys import Config, Key, Shape, digest
+from nbxtune.model.launch_grid import LAUNCH_GRID
+from nbxtune.model.spec import Against, Values
 
-FORMAT = 1
-REPLACED = "replaced by the key"
+FORMAT = 2
+"""The newest that is read. An entry is written in the oldest whose readers enforce all its guards."""
+_REPLACED = "replaced by the key"
 _MARK_LENGTH = 8
 
 
@@ -25,17 +27,47 @@ class Proof:
     deviation: float
     tolerance: float
     shapes: tuple[Shape, ...]
-    """The timed one comes first."""
+    """The shapes that were checked. The one that was timed comes first."""
     skipped_for_memory: tuple[Shape, ...] = ()
     launches: int = 0
     bitwise: bool = False
     """Whether repeated launches agreed bit for bit."""
-    covers: Coverage = field(default_factory=Coverage)
+    covers: Guards = field(default_factory=Guards)
+    values: Values | None = None
+    """The campaign's `values`. None in an entry of the first release, which had none of the checks below."""
+    kinds_of_values: int = 0
+    """How many kinds were checked beside the declared values."""
+    addresses_checked: bool = False
+    """Whether an access outside a buffer would have been seen, at every size."""
+    caveats: dict[str, str] = field(default_factory=dict)
+    """What the kernel gets wrong under its default config too: the details, by cause."""
+    same_bits: bool = False
+    """Whether its outputs had to equal the default config's, bit for bit."""
+    invariant: tuple[str, ...] = ()
+    """The sizes that an output row's bits had to be independent of."""
+
+    @property
+    def keeps_bits(self) -> bool:
+        return self.same_bits or bool(self.invariant)
 
     @property
     def status(self) -> Literal["certified", "agreed"]:
-        """What an entry with this proof is, until it goes stale or is revoked."""
+        """The status of an entry with this proof, until it goes stale or is revoked."""
         return "agreed" if self.against == "application" else "certified"
+
+    def with_checks_of(self, newer: Proof) -> Proof:
+        """Returns this proof with what a newer one found on varied values and about addresses.
+
+        A proof of the first release takes the newer guards too.
+        """
+        return replace(
+            self,
+            covers=newer.covers if self.values is None else self.covers,
+            values=newer.values,
+            kinds_of_values=newer.kinds_of_values,
+            addresses_checked=newer.addresses_checked,
+            caveats=newer.caveats,
+        )
 
 
 @dataclass(frozen=True)
@@ -50,6 +82,10 @@ class Measurement:
     runner_up_us: float | None = None
     control_us: float | None = None
     clocks_mhz: dict[str, int] = field(default_factory=dict)
+    other_bits_us: float | None = None
+    """The time of the fastest config that is out for its bits alone."""
+    default: Config | None = None
+    """Under `grid: auto`, the best of the program's own configs. A launch that misses gets it."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +94,7 @@ class SearchRecord:
     partial: bool = False
     grid: str = ""
     tried: str = ""
-    """The marks of the configs that have a verdict, run together."""
+    """The `mark` of each config that has been tried, joined into one string."""
 
     @property
     def marks(self) -> set[str]:
@@ -66,6 +102,7 @@ class SearchRecord:
 
 
 def mark(config: Config) -> str:
+    """Returns a short hash of a config, by which an entry records that it has been tried."""
     return digest(config)[:_MARK_LENGTH]
 
 
@@ -98,10 +135,25 @@ class Entry:
 
     @property
     def is_replaced(self) -> bool:
-        return self.reason.startswith(REPLACED)
+        """Whether it is stale because an overlapping key took its place."""
+        return self.reason.startswith(_REPLACED)
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts entries for a reader: by device, Triton and key."""
+        return self.device, self.triton, self.key.order
+
+    def replaced_by(self, key: Key) -> Entry:
+        """Returns this entry, made stale in favour of an overlapping key."""
+        return replace(self, status="stale", reason=f"{_REPLACED} {key.sizes}")
+
+    def revokes(self, other: Entry) -> bool:
+        """Whether this entry shows another of its key to be wrong: the same config, for the same code."""
+        is_same_winner = (self.config, self.fingerprint) == (other.config, other.fingerprint)
+        return self.status == "revoked" and is_same_winner
 
     def broken_limit(self, shape: Mapping[str, object]) -> str | None:
-        """The first expression of `where` that these sizes do not meet."""
+        """Returns the first expression of `where` that these sizes do not meet, or None."""
         values = {"dtype": self.key.dtype, **self.proof.shapes[0], **shape}
         for text in self.where:
             try:
@@ -126,14 +178,16 @@ class Entry:
             self.search.partial,
             device=self.device,
             triton=self.triton,
+            caveats=self.proof.caveats,
         )
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **to_data(self)}, indent=1) + "\n"
+        number = 1 if self.proof.covers.fits_format_1 and LAUNCH_GRID not in self.config else FORMAT
+        return json.dumps({"format": number, **to_data(self)}, indent=1) + "\n"
 
     @staticmethod
     def loads(text: str | bytes) -> Entry:
-        """Raises ValueError, which says what is wrong with the text."""
+        """Parses an entry's file. Raises a ValueError that says what is wrong with it."""
         try:
             data = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -150,4 +204,4 @@ class Entry:
 
 
 class NewerFormatError(ValueError):
-    pass
+    """The entry was written by a newer nbxtune."""

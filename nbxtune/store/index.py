@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
-from nbxtune.core.errors import StoreError, did_you_mean
-from nbxtune.core.keys import describe
-from nbxtune.core.text import count
+from nbxtune.model.errors import StoreError, did_you_mean
+from nbxtune.model.keys import Bucket, describe
+from nbxtune.model.launch_grid import LAUNCH_GRID, NEEDS_INFERRED_GRID
+from nbxtune.model.text import count
 from nbxtune.store.entry import Entry
-from nbxtune.store.store import Listing, Store, entry_files, read_entry, sizes_in
+from nbxtune.store.files import entry_files, version_of
+from nbxtune.store.layout import sizes_in
+from nbxtune.store.listing import Files, Listing
+from nbxtune.store.store import Store
 
 _KEYS_SHOWN = 6
 
 
 class KernelIndex:
-    """One kernel's entries for one device and Triton. Each is read once, when it is first needed."""
+    """One kernel's entries for one device and Triton.
+
+    It opens only the files whose names may hold the sizes asked for, and those that may overlap them. If it
+    meets a stray or an overlap, it reads the whole folder, and so resolves it as every other reader does.
+    """
 
     def __init__(self, store: Store, device: str, triton: str, kernel: str) -> None:
         self._store, self._place = store, (device, triton, kernel)
-        self._folder = store.folder(*self._place)
-        self._sizes = {name: sizes_in(name) for name in entry_files(self._folder)}
-        self._entries: dict[str, Entry | None] = {}
+        folder = store.folder(*self._place)
+        self._files = Files(store.root)
+        self._versions = {str(folder): version_of(folder)}
+        self._resolved: tuple[dict[str, Entry], list[str]] | None = None
+        self._without_overlap: set[str] = set()
+        try:
+            self._sizes = {f"{folder}/{name}": sizes_in(name) for name in entry_files(folder)}
+        except StoreError as error:
+            self._sizes, self._files.unreadable[str(folder)] = {}, str(error)
+
+    @property
+    def problems(self) -> list[str]:
+        """The unreadable files, strays and overlaps that it has met so far."""
+        return [*self._files.unreadable.values(), *(self._resolved[1] if self._resolved else ())]
+
+    def is_outdated(self) -> bool:
+        """Whether the folder, or any file that was read from it, may have changed since."""
+        return any(version_of(path) != version for path, version in list(self._versions.items()))
 
     def find(self, dtype: str | None, shape: Mapping[str, object]) -> Entry | None:
-        """Without a dtype, there must be only one to choose from."""
+        """Returns the served entry. If `dtype` is None, only one dtype may have an entry for these sizes."""
         found = [e for e in self._covering(dtype, shape) if e.is_served and not e.broken_limit(shape)]
-        return found[0] if len(found) == 1 else None
+        return found[0] if len(found) == 1 and LAUNCH_GRID not in found[0].config else None
 
     def explain_miss(self, dtype: str | None, shape: Mapping[str, object]) -> str:
         device, triton, kernel = self._place
@@ -37,6 +60,7 @@ class KernelIndex:
             self._why(dtype, shape),
             self._holdings(),
             *self._listing.unreadable,
+            *self._listing.conflicts[:_KEYS_SHOWN],
         ]
         return " ".join(filter(None, sentences))
 
@@ -44,23 +68,50 @@ class KernelIndex:
     def _listing(self) -> Listing:
         return self._store.of_kernel(*self._place)
 
-    def _covering(self, dtype: str | None, shape: Mapping[str, object]) -> Iterator[Entry]:
-        files = list(self._sizes)
-        for name, size in shape.items():
-            if type(size) is int:
-                whole = (size, size)
-                files = [f for f in files if (span := self._sizes[f].get(name, whole))[0] <= size <= span[1]]
-        for entry in filter(None, map(self._read, files)):
-            is_ours = (entry.device, entry.triton, entry.key.kernel) == self._place
-            if is_ours and dtype in (None, entry.key.dtype) and entry.key.holds(shape):
-                yield entry
+    def _covering(self, dtype: str | None, shape: Mapping[str, object]) -> list[Entry]:
+        paths = self._paths_meeting(shape.items())
+        self._read(paths)
+        if not self._resolved and (any(map(self._is_overlapped, paths)) or self._files.strays):
+            self._read(self._sizes)
+            self._resolved = self._files.resolve()
+        entries = self._resolved[0].values() if self._resolved else map(self._files.filed.get, paths)
+        return [
+            entry
+            for entry in entries
+            if entry and (entry.device, entry.triton, entry.key.kernel) == self._place
+            if dtype in (None, entry.key.dtype) and entry.key.holds(shape)
+        ]
 
-    def _read(self, file: str) -> Entry | None:
-        if file not in self._entries:
-            # A miss names what is unreadable.
-            with contextlib.suppress(StoreError):
-                self._entries[file] = read_entry(self._folder / file)
-        return self._entries.setdefault(file, None)
+    def _is_overlapped(self, path: str) -> bool:
+        entry = self._files.filed.get(path)
+        if entry is None or not entry.is_served or path in self._without_overlap:
+            return False
+        others = [other for other in self._paths_meeting(entry.key.parts) if other != path]
+        self._read(others)
+        for other in filter(None, map(self._files.filed.get, others)):
+            if other.is_served and other.key.overlaps(entry.key):
+                return True
+        self._without_overlap.add(path)
+        return False
+
+    def _paths_meeting(self, sizes: Iterable[tuple[str, object]]) -> list[str]:
+        """Returns the files whose names do not rule out these sizes or buckets."""
+        paths = list(self._sizes)
+        for name, size in sizes:
+            asked = Bucket(size, size) if type(size) is int else size
+            if isinstance(asked, Bucket):
+                low, high = asked
+                spans = (self._sizes[path].get(name, asked) for path in paths)
+                paths = list(itertools.compress(paths, [a <= high and low <= b for a, b in spans]))
+        return paths
+
+    def _read(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if path not in self._versions:
+                # Taken before the read, to notice a change during it, and kept after it, for other threads.
+                version = version_of(path)
+                self._files.read(path)
+                self._versions[path] = version
 
     def _why(self, dtype: str | None, shape: Mapping[str, object]) -> str:
         covering = sorted(self._covering(dtype, shape), key=lambda entry: not entry.is_served)
@@ -72,7 +123,9 @@ class KernelIndex:
             return f"Its entry is {entry.status} ({entry.reason}): sweep it again."
         if limit := entry.broken_limit(shape):
             return f"Its entry was proven only where {limit}."
-        return "Several entries match: name the dtype." if dtype is None else "Entries overlap: sweep again."
+        if LAUNCH_GRID in entry.config:
+            return f"Its entry is left out, since {NEEDS_INFERRED_GRID}."
+        return "Several entries match: name the dtype."
 
     def _holdings(self) -> str:
         if any(entry.is_served for entry in self._listing.entries):
@@ -86,7 +139,7 @@ class KernelIndex:
 
 
 def holdings(store: Store, entries: Sequence[Entry]) -> str:
-    """A sentence on one kernel's entries."""
+    """Says in one sentence which of a kernel's keys are served."""
     start = f"The store {store.root} holds"
     if not (served := [entry.key for entry in entries if entry.is_served]):
         return f"{start} nothing to serve for this kernel."

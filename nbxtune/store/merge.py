@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nbxtune.core.errors import StoreError
-from nbxtune.store import precedence
+from nbxtune.model.errors import StoreError
+from nbxtune.store import layout, precedence
 from nbxtune.store.entry import Entry
+from nbxtune.store.listing import Files
 from nbxtune.store.precedence import Slot, slot_of
 from nbxtune.store.store import Store
 
@@ -24,6 +25,8 @@ class Merged:
     set_aside: list[Entry] = field(default_factory=list)
     """Those of the added and replacing entries that the merge itself made stale."""
     unreadable: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    """A message for each stray file."""
 
     @property
     def exit_code(self) -> int:
@@ -37,23 +40,27 @@ def merge(sources: Sequence[Store], into: Store, *, dry_run: bool) -> Merged:
     merged = Merged()
     copies: dict[Slot, list[Entry]] = {}
     for store in (into, *others):
-        listing = store.list()
-        merged.unreadable += listing.unreadable
+        is_whole_store = store is into or any(store.root.glob("*/triton-*/"))
+        files = (Files if is_whole_store else _FilesInAnyFolder)(store.root).read_all(store.root)
+        # Overlaps are resolved below, over all the stores together.
+        by_path, conflicts = files.resolve_strays()
+        merged.unreadable += files.unreadable.values()
+        merged.conflicts += conflicts
         rebase = _rebaser(store, into)
-        for entry in listing.entries:
+        for entry in by_path.values():
             copies.setdefault(slot_of(entry), []).append(replace(entry, campaign=rebase(entry.campaign)))
-    held: dict[Slot, Entry | None] = {}
+    stored: dict[Slot, Entry | None] = {}
     for slot, (entry, *_) in list(copies.items()):
         try:
-            held[slot] = into.read(entry.device, entry.triton, entry.key)
+            stored[slot] = into.read(entry.device, entry.triton, entry.key)
         except StoreError as error:
             merged.unreadable.append(str(error))
             del copies[slot]
     merged.unreadable = list(dict.fromkeys(merged.unreadable))
-    standing = precedence.settle({slot: _with_live_campaigns(into, each) for slot, each in copies.items()})
-    # Withdrawals are written first, so that a crash never leaves two entries serving one size.
-    for after in sorted(standing.values(), key=lambda e: (e.is_served, e.device, e.triton, e.key.order)):
-        before = held[slot := slot_of(after)]
+    kept = precedence.settle({slot: _prefer_existing_campaigns(into, each) for slot, each in copies.items()})
+    # Stale and revoked entries are written first, so that a crash never leaves two entries serving one size.
+    for after in sorted(kept.values(), key=lambda e: (e.is_served, e.order)):
+        before = stored[slot := slot_of(after)]
         if after == before:
             merged.unchanged += 1
             continue
@@ -68,6 +75,13 @@ def merge(sources: Sequence[Store], into: Store, *, dry_run: bool) -> Merged:
     return merged
 
 
+class _FilesInAnyFolder(Files):
+    """Reads a folder of several stores, or a part of one, where only a file's name can mark it as a stray."""
+
+    def own_path(self, entry: Entry, found_at: str = "") -> str:
+        return os.path.join(os.path.dirname(found_at), layout.file_name(entry.key))
+
+
 def _is_another(source: Store, into: Store) -> bool:
     theirs, ours = source.root.resolve(), into.root.resolve()
     if theirs != ours and (theirs.is_relative_to(ours) or ours.is_relative_to(theirs)):
@@ -79,7 +93,7 @@ def _is_another(source: Store, into: Store) -> bool:
 
 
 def _rebaser(source: Store, into: Store) -> Callable[[str], str]:
-    """Turns a campaign's path from the source's point of view to the destination's."""
+    """Returns a function that makes a campaign's path relative to the destination instead of the source."""
     theirs, ours = source.root.resolve(), into.root.resolve()
 
     @functools.cache
@@ -91,8 +105,8 @@ def _rebaser(source: Store, into: Store) -> Callable[[str], str]:
     return rebase
 
 
-def _with_live_campaigns(into: Store, copies: list[Entry]) -> list[Entry]:
-    """Of copies that differ only in their campaign's path, drops those whose path leads nowhere."""
+def _prefer_existing_campaigns(into: Store, copies: list[Entry]) -> list[Entry]:
+    """Among copies that differ only in their campaign's path, keeps those whose campaign exists."""
     if len({entry.campaign for entry in copies}) == 1:
         return copies
     live = [entry for entry in copies if os.path.isfile(_seen_from(into.root.resolve(), entry.campaign))]
@@ -104,7 +118,7 @@ def _with_live_campaigns(into: Store, copies: list[Entry]) -> list[Entry]:
 
 
 def _seen_from(root: Path, written: str) -> str:
-    """By its text alone, since the destination may not exist yet."""
+    """Joins the paths without asking the disk, since the destination may not exist yet."""
     return os.path.normpath(root / written)
 
 
@@ -118,5 +132,5 @@ def _write(into: Store, before: Entry | None, after: Entry) -> None:
     except OSError as error:
         raise StoreError(
             f"Cannot write to the store {into.root}: {error.strerror}. "
-            "Its entries are intact: mend that and merge again."
+            "Its entries are intact: fix that and merge again."
         ) from None

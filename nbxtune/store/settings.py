@@ -1,4 +1,4 @@
-"""Which store is in force, and who explains a miss."""
+"""The settings of this process: which store it uses, and its miss explainer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from nbxtune.core.errors import StoreError
+from nbxtune.model.errors import StoreError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 MissExplainer: TypeAlias = Callable[[str, dict[str, Any], float | None], str]
@@ -33,12 +33,13 @@ def set_store(path: PathLike | Callable[[], PathLike | None] | None) -> None:
 
 
 def fall_back_on(path: Path) -> None:
+    """Uses this store, instead of looking for a pyproject.toml, when no other is named."""
     global _fallback
     _fallback = path
 
 
 def directory() -> Path:
-    """The store in force."""
+    """Returns the directory of the store in use. docs/store.md says how it is chosen."""
     if named := os.environ.get("NBXTUNE_STORE"):
         return absolute(named)
     if root := os.environ.get("NEUROBRIX_AUTOTUNE_CERTIFIED_DIR"):
@@ -71,7 +72,7 @@ def absolute(path: PathLike) -> Path:
 
 @functools.lru_cache(maxsize=256)
 def _under(folder: PathLike, path: str) -> Path:
-    """Remembered, since making a path takes longer than all the rest of a lookup."""
+    """Joins two paths. It is cached, since making a path takes longer than all the rest of a lookup."""
     return Path(os.path.abspath(os.path.join(folder, os.path.expanduser(path))))
 
 
@@ -89,6 +90,6 @@ def _project_store(start: str) -> Path | None:
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise StoreError(
                 f"{file}: cannot read `store` under [tool.nbxtune]: {error}. "
-                "Mend the file, or name the store with --store or NBXTUNE_STORE."
+                "Fix the file, or name the store with --store or NBXTUNE_STORE."
             ) from None
     return None

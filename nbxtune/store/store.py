@@ -2,95 +2,106 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from nbxtune.core.errors import StoreError
-from nbxtune.core.keys import Key
-from nbxtune.core.text import LONGEST_SLUG, slug
-from nbxtune.store.entry import REPLACED, Entry, NewerFormatError
-from nbxtune.store.files import locked, write_atomically
+from nbxtune.model.errors import StoreError
+from nbxtune.model.keys import Key
+from nbxtune.store import layout, settings
+from nbxtune.store.entry import Entry
+from nbxtune.store.files import DRAFT_PREFIX, entry_files, locked, read_entry, set_aside, write_atomically
+from nbxtune.store.listing import Files, Listing
 from nbxtune.store.neighbours import Neighbours
-
-_SIZE = re.compile(r"(\w+)=(\d+)(?:-(\d+))?_")
-
-
-@dataclass
-class Listing:
-    entries: list[Entry] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)
-    """A message for each file that could not be read."""
 
 
 class Store:
+    """A directory with one JSON file for each key. Making a `Store` reads and creates nothing."""
+
     writes = 0
     """Counts this process's writes to any store, so that its readers know when to look again."""
 
     def __init__(self, root: Path) -> None:
         if root.exists() and not root.is_dir():
             raise StoreError(f"The store {root} is a file. Name a directory with --store.")
-        self.root = root
+        self.root = root.absolute()
         self._neighbours: dict[Path, Neighbours] = {}
 
     def folder(self, device: str, triton: str, kernel: str) -> Path:
-        return self.root.joinpath(slug(device), f"triton-{slug(triton)}", *map(slug, kernel.split("/", 1)))
+        return self.root / layout.folder_name(device, triton, kernel)
 
     def path(self, device: str, triton: str, key: Key) -> Path:
-        # The name must not depend on the order in which a campaign lists the key's names.
-        sizes = slug("_".join(f"{name}={part}" for name, part in sorted(key.parts)))
-        return self.folder(device, triton, key.kernel) / f"{slug(key.dtype)}_{sizes}_{key.identity[:10]}.json"
+        return self.folder(device, triton, key.kernel) / layout.file_name(key)
 
     def read(self, device: str, triton: str, key: Key) -> Entry | None:
-        """Raises StoreError for a file that is there and cannot be read."""
-        return read_entry(self.path(device, triton, key))
+        """Returns what a key's own file holds, which is what readers see once its kernel has been tidied.
+
+        Raises StoreError for a file that is there and cannot be read.
+        """
+        return self._read_unless_stray(self.path(device, triton, key))
 
     def list(self, under: Path | None = None) -> Listing:
-        listing = Listing()
-        for folder, folders, names in os.walk(under or self.root):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for name in sorted(filter(_is_entry_name, names)):
-                try:
-                    if entry := read_entry(os.path.join(folder, name)):
-                        listing.entries.append(entry)
-                except StoreError as error:
-                    listing.unreadable.append(str(error))
-        return listing
+        """Lists the whole store, or one folder of it, with strays and overlaps resolved."""
+        return Files(self.root).read_all(under or self.root).listing()
 
     def of_kernel(self, device: str, triton: str, kernel: str) -> Listing:
         listing = self.list(self.folder(device, triton, kernel))
-        # Unlike names can share a folder.
+        # Different names can share a folder.
         wanted = (device, triton, kernel)
         listing.entries = [e for e in listing.entries if (e.device, e.triton, e.key.kernel) == wanted]
         return listing
 
+    def on_any_card(self, kernel: str) -> Iterator[Entry]:
+        """Yields a kernel's entries for every card and Triton version."""
+        for folder in sorted(self.root.glob(f"*/*/{layout.kernel_folders(kernel)}")):
+            yield from (entry for entry in self.list(folder).entries if entry.key.kernel == kernel)
+
+    def tidy(self, device: str, triton: str, kernel: str) -> Listing:
+        """Makes a kernel's files say what readers already go by, and returns its listing.
+
+        The loser of an overlap is written as stale, strays are renamed, and drafts that a killed writer left
+        are deleted. The listing's `conflicts` say what was found. Unreadable files are left as they are.
+        """
+        folder = self.folder(device, triton, kernel)
+        found = self.of_kernel(device, triton, kernel)
+        if not found.conflicts and not any(folder.glob(f"{DRAFT_PREFIX}*")):
+            return found
+        try:
+            with locked(self.root, folder):
+                done = self._clear_conflicts(folder)
+        except OSError as error:
+            done = (f"Cannot tidy {folder}: {error.strerror}.",)
+        return replace(self.of_kernel(device, triton, kernel), conflicts=[*found.conflicts, *done])
+
     def update(
         self, device: str, triton: str, key: Key, change: Callable[[Entry | None], Entry | None]
     ) -> None:
-        """Under the lock, writes what `change` makes of the entry that is there now, unless that is None."""
+        """Calls `change` on a key's entry under the lock, and writes what it returns, unless that is None."""
         path = self.path(device, triton, key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.parent):
-            before = read_entry(path)
+        with locked(self.root, path.parent):
+            before = self._read_unless_stray(path)
             after = change(before)
             if after is None or after == before:
                 return
-            neighbours = self._retire_overlapping(path, after) if after.is_served else None
-            write_atomically(path, after.dumps())
+            # This comes first, so that a crash never leaves two entries serving one size.
+            neighbours = self._mark_overlapping_stale(path, after) if after.is_served else None
+            if before is None and path.exists():
+                set_aside(path)
+            _write(path, after)
             if neighbours:
                 neighbours.add(path.name, after.key)
-                neighbours.seal()
-            Store.writes += 1
+                neighbours.remember_state()
 
     def amend(self, entry: Entry, amended: Entry) -> None:
         """Replaces an entry, unless another writer has replaced it first."""
         self.update(entry.device, entry.triton, entry.key, lambda now: amended if now == entry else None)
 
     def require_writable(self) -> None:
-        """So that a sweep does not learn of a read-only store after its work."""
+        """Raises StoreError if the store is read-only, so that a sweep does not find out after its work."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root).close()
@@ -105,54 +116,53 @@ class Store:
     def campaign_file(self, entry: Entry) -> Path:
         return (self.root.resolve() / entry.campaign).resolve()
 
-    def _retire_overlapping(self, path: Path, newcomer: Entry) -> Neighbours:
-        """Comes before the newcomer's write, so that a crash never leaves two entries serving one size."""
-        neighbours = self._neighbours.setdefault(path.parent, Neighbours(path.parent))
-        unseen = () if neighbours.is_sealed else set(entry_files(path.parent)) - neighbours.names
-        for name in sorted({*unseen, *neighbours.overlapping(newcomer.key)} - {path.name}):
-            try:
-                other = read_entry(path.parent / name)
-            except StoreError:
-                continue
-            if other is None:
-                continue
-            neighbours.add(name, other.key)
-            if other.is_served and other.key.overlaps(newcomer.key):
-                retired = replace(other, status="stale", reason=f"{REPLACED} {newcomer.key.sizes}")
-                write_atomically(path.parent / name, retired.dumps())
+    def _read_unless_stray(self, path: Path) -> Entry | None:
+        entry = read_entry(path)
+        return entry if entry and self.path(entry.device, entry.triton, entry.key) == path else None
+
+    def _clear_conflicts(self, folder: Path) -> tuple[str, ...]:
+        files = Files(self.root).read_all(folder)
+        strays = [
+            path
+            for path, stray in files.strays.items()
+            if Path(path).parent == folder and _may_be_renamed(path, files.own_path(stray), files)
+        ]
+        renamed = {}
+        for path, entry in files.resolve()[0].items():
+            if Path(path).parent == folder and entry != files.filed.get(path):
+                if path in files.strays:
+                    renamed[path] = set_aside(Path(path))
+                _write(Path(path), entry)
+        # Last, so that a crash cannot lose a revocation that only a stray holds.
+        renamed |= {path: set_aside(Path(path)) for path in strays if path not in renamed}
+        for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+            draft.unlink()
+        return tuple(f"Renamed {path} to {new.name}, which you may delete." for path, new in renamed.items())
+
+    def _mark_overlapping_stale(self, path: Path, new: Entry) -> Neighbours:
+        folder = path.parent
+        neighbours = self._neighbours.setdefault(folder, Neighbours(folder))
+        unseen = () if neighbours.is_unchanged else set(entry_files(folder)) - neighbours.names
+        for name in sorted({*unseen, *neighbours.overlapping(new.key)} - {path.name}):
+            # Readers name what is unreadable.
+            with contextlib.suppress(StoreError):
+                if other := self._read_unless_stray(folder / name):
+                    neighbours.add(name, other.key)
+                    if other.is_served and other.key.overlaps(new.key):
+                        _write(folder / name, other.replaced_by(new.key))
         return neighbours
 
 
-def entry_files(folder: Path) -> list[str]:
-    try:
-        return sorted(filter(_is_entry_name, os.listdir(folder)))
-    except OSError:
-        return []
+def _may_be_renamed(stray: str, own: str, files: Files) -> bool:
+    """A stray stays if it may be needed to restore its entry, or is that entry seen through a link."""
+    return own not in files.unreadable and os.path.realpath(stray) != os.path.realpath(own)
 
 
-def sizes_in(file_name: str) -> dict[str, tuple[int, int]]:
-    """Those of a key's sizes that its file's name shows for sure, so that most files need not be opened."""
-    text = file_name.partition("_")[2].rpartition("_")[0]
-    # A name that was cut short may end in half a number.
-    text, at, sizes = text if len(text) >= LONGEST_SLUG else f"{text}_", 0, {}
-    while found := _SIZE.match(text, at):
-        low, high, at = int(found[2]), int(found[3] or found[2]), found.end()
-        # The float 1.0 is spelt as the range from 1 to 0 would be.
-        sizes[found[1]] = (low, max(low, high))
-    return sizes
+def _write(path: Path, entry: Entry) -> None:
+    write_atomically(path, entry.dumps().encode())
+    Store.writes += 1
 
 
-def _is_entry_name(name: str) -> bool:
-    return name.endswith(".json") and not name.startswith(".")
-
-
-def read_entry(path: str | Path) -> Entry | None:
-    try:
-        with open(path, "rb") as file:
-            return Entry.loads(file.read())
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        newer = isinstance(error, NewerFormatError)
-        way_out = "Upgrade nbxtune" if newer else "Restore the file, or delete it and sweep again"
-        raise StoreError(f"Cannot read the entry {path}: {error}. It is left as it is. {way_out}.") from None
+def epoch() -> int:
+    """Changes when this process writes to a store or chooses another, which voids what was read."""
+    return Store.writes + settings.changes

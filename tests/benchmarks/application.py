@@ -1,7 +1,7 @@
-"""Other people's programs, served and under stock tuning: application.py [--warm] PROGRAM [ARGUMENT...]
+"""Other people's programs, served and under stock tuning: application.py [--warm] [--tune] PROGRAM [ARG...]
 
 A program is a script in programs/. Both tuners start from an empty compile cache, unless --warm gives
-stock tuning the sweep's.
+stock tuning the sweep's. With --tune, `nbxtune tune` takes the place of `capture` and `sweep`.
 """
 
 import json
@@ -23,12 +23,16 @@ def step(folder, command, cache="cache"):
     return time.perf_counter() - began, done
 
 
-def main(folder, script, arguments, warm):
+def main(folder, script, arguments, warm, tune):
     nbxtune = [sys.executable, "-m", "nbxtune"]
     program = [sys.executable, Path(script).resolve(), *arguments]
-    capture_s, _ = step(folder, [*nbxtune, "capture", "--out", "app.yaml", "--", *program])
-    sweep_s, swept = step(folder, [*nbxtune, "sweep", "app.yaml", "--device", "cuda"])
-    print(f"capture {capture_s:.1f} s, sweep {sweep_s:.1f} s\n{swept.stdout.splitlines()[-1]}", flush=True)
+    if tune:
+        tune_s, tuned = step(folder, [*nbxtune, "tune", "--", *program])
+        print(f"tune {tune_s:.1f} s\n{tuned.stdout}{tuned.stderr}", flush=True)
+    else:
+        capture_s, _ = step(folder, [*nbxtune, "capture", "--out", "app.yaml", "--", *program])
+        sweep_s, swept = step(folder, [*nbxtune, "sweep", "app.yaml", "--device", "cuda"])
+        print(f"capture {capture_s:.1f} s, sweep {sweep_s:.1f} s\n{swept.stdout}", flush=True)
     _, served = step(folder, [*nbxtune, "run", "--", *program, "--measure"])
     print(served.stderr.splitlines()[-1], flush=True)
     _, stock = step(folder, [*program, "--measure"], "cache" if warm else "cache-stock")
@@ -37,9 +41,10 @@ def main(folder, script, arguments, warm):
 
 
 def compare(served, stock):
-    assert served["benchmarks"] == 0 < stock["benchmarks"]
+    assert served["benchmarks"] == 0
     print(f"\n{served['name']:60}{'served':>10}{'stock':>10}")
     print(f"{'first call, s':60}{served['first_s']:10.1f}{stock['first_s']:10.1f}")
+    print(f"{'configs that Triton benchmarked':60}{served['benchmarks']:10}{stock['benchmarks']:10}")
     print(f"{'error against fp64':60}{served['error']:10.1e}{stock['error']:10.1e}")
     for kernel, time_us in served["device_us"].items():
         print(f"{kernel + ', us':60}{time_us:10.1f}{stock['device_us'][kernel]:10.1f}")
@@ -48,6 +53,6 @@ def compare(served, stock):
 
 
 if __name__ == "__main__":
-    given = [argument for argument in sys.argv[1:] if argument != "--warm"]
+    given = [argument for argument in sys.argv[1:] if argument not in ("--warm", "--tune")]
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), given[0], given[1:], warm="--warm" in sys.argv)
+        main(Path(scratch), given[0], given[1:], warm="--warm" in sys.argv, tune="--tune" in sys.argv)

@@ -20,7 +20,7 @@ from reference import label
 FLUSH = torch.empty(64 * 2**20, dtype=torch.int32, device="cuda")
 
 
-def trimmed_means(runs, samples):
+def samples_ms(runs, samples):
     order = [index for index in range(len(runs)) for _ in range(samples)]
     random.shuffle(order)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
@@ -34,8 +34,12 @@ def trimmed_means(runs, samples):
     times = [[] for _ in runs]
     for index, (start, end) in zip(order, events, strict=True):
         times[index].append(start.elapsed_time(end))
+    return times
+
+
+def trimmed_means(runs, samples):
     cut = max(1, samples // 5)
-    return [statistics.fmean(sorted(each)[cut:-cut]) for each in times]
+    return [statistics.fmean(sorted(each)[cut:-cut]) for each in samples_ms(runs, samples)]
 
 
 def launchable(run):

@@ -1,7 +1,4 @@
-"""What reading a store costs: lookups, served launches, listing, and the command's own start.
-
-The served launch is measured only on a card.
-"""
+"""What reading a store costs: lookups, listing, and the command's own start."""
 
 import functools
 import os
@@ -9,17 +6,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 from dataclasses import replace
 from pathlib import Path
 
-import plain_kernels
 import reference
 import torch
 
 import nbxtune
-from nbxtune.core.keys import Bucket, Key
+from nbxtune.model.keys import Bucket, Key
 from nbxtune.store.store import Store
 
 ENTRIES = 10_000
@@ -42,19 +37,6 @@ def wall_s(*arguments):
     return statistics.median(timeit.repeat(run, number=1, repeat=3))
 
 
-def launch_costs():
-    a, b = (torch.randn(32, 32, dtype=torch.float16, device="cuda") for _ in range(2))
-    launch = functools.partial(plain_kernels.matmul, a, b)
-    plain_us = best_us(launch, 500)
-    with nbxtune.serve("error"):
-        served_us = best_us(launch, 500)
-        began = time.perf_counter()
-        for rows in range(17, 32):
-            plain_kernels.matmul(a[:rows], b)
-        first_us = (time.perf_counter() - began) / 15 * 1e6
-    print(f"a launch: {plain_us:.1f} us plain, {served_us:.1f} us served, {first_us:.0f} us at a new size")
-
-
 def main(folder):
     campaign = reference.campaign({"BM": [32], "BN": [32], "BK": [32]}, kernels=["matmul"])
     campaign["kernels"]["matmul"] |= {"shapes": {"M": 32, "N": 32, "K": 32}, "buckets": {"M": "pow2"}}
@@ -63,8 +45,6 @@ def main(folder):
         nbxtune.sweep(reference.write(folder, "c.json", campaign), out=folder / "runs", console=quiet)
     lookup = functools.partial(nbxtune.lookup, "reference/matmul", dtype=torch.float16, M=32, N=32, K=32)
     print(f"a repeated lookup: {best_us(lookup):.2f} us")
-    if torch.cuda.is_available():
-        launch_costs()
     print(f"--help: {wall_s('--help'):.2f} s")
     committed = reference.HERE.parent.parent / "results" / "store"
     print(f"show-store of sr.yaml's entries: {wall_s('show-store', 'sr', '--store', committed):.2f} s")

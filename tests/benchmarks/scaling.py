@@ -1,14 +1,15 @@
-"""A simulation of many cards: the real driver, with workers that sleep for an H100's recorded times.
+"""A simulation of many cards: the real main process and workers, which sleep for an H100's recorded times.
 
-The campaign loader, scheduler, rigs, sockets, compile pool, race, store, journal and console are the real
-ones. Each card is a process that sleeps through its launches, and each compile is a sleeping thread.
+The campaign loader, scheduler, sockets, compile pool, race, store, journal and console are the real ones.
+Each card is a process that sleeps through its launches, and each compile is a sleeping thread.
 """
 
 import argparse
+import asyncio
+import contextlib
 import gzip
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import resource
@@ -16,29 +17,23 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from nbxtune.core.trials import (
-    Binary,
-    Built,
-    Checked,
-    DeviceInfo,
-    KernelFacts,
-    Opened,
-    Samples,
-    Target,
-    Traced,
-)
-from nbxtune.core.verdicts import Exclusion, Verdict
 from nbxtune.devices.discovery import DeviceChoice
+from nbxtune.executor.heartbeat import Heartbeat
+from nbxtune.executor.interface import WorkerContext
+from nbxtune.executor.local import LocalExecutor
+from nbxtune.model.trials import Binary, Built, Checked, DeviceInfo, KernelFacts, Samples, Target, Traced
+from nbxtune.model.verdicts import Exclusion, Verdict
 from nbxtune.report.console import RunConsole
-from nbxtune.runner.sweep import SweepOptions, sweep
-from nbxtune.workers.batches import BatchingConnection
-from nbxtune.workers.board import Board
-from nbxtune.workers.messages import Done
-from nbxtune.workers.nursery import Worker
+from nbxtune.tuning.options import SweepOptions
+from nbxtune.tuning.sweep import sweep
+from nbxtune.tuning.worker.device_worker import DeviceWorker
+from nbxtune.tuning.worker.runner import Runner
+from nbxtune.tuning.worker.runtime import Runtime
 
 RECORDED = json.loads(gzip.decompress((Path(__file__).parents[1] / "fixtures" / "h100.json.gz").read_bytes()))
 PLACES = {tuple(config.values()): place for place, config in enumerate(RECORDED["configs"])}
@@ -61,136 +56,136 @@ def campaign(keys):
     return {"name": "simulated", "kernels": kernels}
 
 
-class Card:
-    """Answers as a device worker does. Each method yields an answer with the seconds that it takes."""
+class SimulatedCard(Runner):
+    info = INFO
 
     def __init__(self, check_s):
         self.check_s = check_s
         self.rng = random.Random(0)
-        self.sent = set()
+        self.owed_s = 0.0
         self.typical_s = [
             [us and statistics.median(us) / 1e6 for us in key["us"]] for key in RECORDED["keys"]
         ]
 
-    def serve(self, line, board):
-        connection = BatchingConnection(os.dup(line.fileno()), board)
-        connection.send(INFO)
-        while True:
-            request, arguments = connection.recv()
-            due = time.monotonic()
-            for answer, seconds in getattr(self, request)(*arguments):
-                due += seconds
-                # Shorter sleeps would cost more of this machine's time than they stand for.
-                if due - time.monotonic() > 0.002:
-                    time.sleep(max(0.0, due - time.monotonic()))
-                connection.send(answer)
-            time.sleep(max(0.0, due - time.monotonic()))
-            connection.send(Done())
+    def describe(self, spec):
+        return KernelFacts({}, runs_alone=False)
 
-    def describe(self, plan):
-        yield KernelFacts({}, runs_alone=False), 0
+    def trace(self, workload, trials):
+        kernel = workload.spec.name.partition("/")[2]
+        return {name: Traced((f"{kernel} {place_of(trial)}",)) for name, trial in trials.items()}
 
-    def trace(self, subject, trials):
-        for trial in trials:
-            name = f"{subject.plan.name.partition('/')[2]} {place_of(trial)}"
-            yield Traced((Binary(name, None if name in self.sent else name.encode()),)), 0
-            self.sent.add(name)
+    def binary(self, name):
+        return Binary(name, name.encode())
 
-    def preload(self, *_):
-        yield None, 0
+    def prepare(self, workload):
+        return None
 
-    warm_up = preload
+    def check(self, workload, trial, budget):
+        seconds = self.typical_s[workload.problem.shape["recorded"]][place_of(trial)]
+        self.spend(seconds + self.check_s)
+        return Checked(wall_us=seconds * 1e6)
 
-    def open(self, subject):
-        yield Opened(), 0
+    def sample(self, workload, trials, order):
+        recorded = RECORDED["keys"][workload.problem.shape["recorded"]]["us"]
+        times_us = [self.rng.choice(recorded[place_of(trials[name])]) for name in order]
+        self.spend(sum(times_us) / 1e6)
+        return Samples(times_us)
 
-    def screen(self, subject, trials, pace):
-        for trial in trials:
-            seconds = self.typical_s[subject.problem.shape["recorded"]][place_of(trial)]
-            yield Checked(wall_us=seconds * 1e6), seconds + self.check_s
+    def prove(self, workload, trial, plan):
+        self.spend(plan.launches * self.typical_s[workload.problem.shape["recorded"]][place_of(trial)])
+        return Checked(launches=plan.launches)
 
-    def sample(self, subject, trials, order):
-        recorded = RECORDED["keys"][subject.problem.shape["recorded"]]["us"]
-        times_us = [self.rng.choice(recorded[place_of(trials[index])]) for index in order]
-        yield Samples(times_us), sum(times_us) / 1e6
-
-    def prove(self, subject, trials, launches):
-        seconds = self.typical_s[subject.problem.shape["recorded"]][place_of(trials[0])]
-        yield Checked(launches=launches), launches * seconds
+    def spend(self, seconds):
+        self.owed_s += seconds
+        # Shorter sleeps would cost more of this machine's time than they stand for.
+        if self.owed_s > 0.002:
+            began = time.monotonic()
+            time.sleep(self.owed_s)
+            self.owed_s -= time.monotonic() - began
 
 
 def place_of(config):
     return PLACES[tuple(config.values())]
 
 
-class Compiler:
-    def send(self, job):
-        self.job = job
+@dataclass
+class Simulation(Runtime):
+    check_s: float
 
-    def receive(self):
-        if not self.job.recipe:
+    def count_cards(self):
+        return CARDS_PER_MACHINE
+
+    def open_runner(self, choice, activity):
+        return SimulatedCard(self.check_s)
+
+    def compile(self, choice, job, heartbeat):
+        if job.binary is None:
             return Built()
-        kernel, place = self.job.recipe.decode().split()
+        kernel, place = job.binary.id.split()
         recorded = {name: values[int(place)] for name, values in RECORDED["compile"][kernel].items()}
         time.sleep(recorded["seconds"])
-        fits = recorded["shared_bytes"] <= self.job.target.shared_bytes
+        fits = recorded["shared_bytes"] <= job.target.shared_bytes
         return Built(
             None if fits else Exclusion(Verdict.REFUSED, "out of shared memory"), recorded["seconds"]
         )
 
-    def end(self):
-        pass
+
+def preload(backend):
+    from nbxtune.tuning.worker import find_winner  # noqa: F401
 
 
-class Census:
-    def __init__(self, cards):
-        self.receive, self.end = lambda _: cards, lambda: None
+class ThreadWorker:
+    def __init__(self, state):
+        self.state, self.thread = state, ThreadPoolExecutor(1)
+
+    async def call(self, function, *arguments):
+        return await asyncio.get_running_loop().run_in_executor(self.thread, function, self.state, *arguments)
+
+    async def end(self):
+        self.thread.shutdown()
 
 
-class Machine:
-    def __init__(self, name, cards, halt, check_s):
-        self.name, self.halt, self.choice = name, halt, DeviceChoice("card")
-        self.cards = []
-        for _ in range(cards):
-            ours, theirs = multiprocessing.Pipe()
-            board = Board(Board.new_handle())
-            forking = multiprocessing.get_context("fork")
-            forking.Process(target=Card(check_s).serve, args=(theirs, board), daemon=True).start()
-            self.cards.append(Worker(self, 0, ours, board))
+class Machine(LocalExecutor):
+    def __init__(self, name, cards):
+        super().__init__(DeviceChoice("card", cards=tuple(range(cards))), "scaling:preload")
+        self.name = name
 
-    def await_start(self):
-        return CORES_PER_CARD * len(self.cards)
+    async def start(self):
+        return CORES_PER_CARD * len(self.choice.cards)
 
-    def spawn(self, role, choice):
-        if role == "device":
-            return self.cards[choice.index]
-        return Compiler() if role == "compile" else Census(len(self.cards))
+    async def spawn(self, make_state):
+        if getattr(make_state, "func", None) is DeviceWorker:
+            return await super().spawn(make_state)
+        return ThreadWorker(make_state(WorkerContext(Heartbeat(), print)))
 
 
-class Site:
+class Cluster:
     is_rehearsal, remark = False, ""
 
-    def __init__(self, cards, check_s):
-        self.halt = threading.Event()
-        self.all = [
-            Machine(f"machine{first}", min(CARDS_PER_MACHINE, cards - first), self.halt, check_s)
+    def __init__(self, cards):
+        self.machines = [
+            Machine(f"machine{first}", min(CARDS_PER_MACHINE, cards - first))
             for first in range(0, cards, CARDS_PER_MACHINE)
         ]
 
-    def prepare(self, *_):
+    def connect(self, *_):
         pass
 
-    def machines(self, *_):
-        return self.all
+    def nodes(self, *_):
+        return self.machines
+
+    def close(self):
+        for machine in self.machines:
+            machine.close()
 
 
 def simulate(cards, keys, folder, check_ms=0.0):
     (folder / "simulated.json").write_text(json.dumps(campaign(keys)))
-    site = Site(cards, check_ms / 1e3)
     began, cpu_before = time.monotonic(), time.process_time()
-    with open(os.devnull, "w") as console:
+    with open(os.devnull, "w") as console, contextlib.closing(Cluster(cards)) as cluster:
         options = SweepOptions(store=folder / "store", out=folder / "runs", seed=0)
-        result = sweep([folder / "simulated.json"], options, site, RunConsole(console))
+        runtime = Simulation(check_ms / 1e3)
+        result = sweep([folder / "simulated.json"], options, cluster, runtime, RunConsole(console))
     wall_s, cpu_s = time.monotonic() - began, time.process_time() - cpu_before
     assert result.exit_code == 0 and len(list((folder / "store").rglob("*.json"))) == keys
     return {"wall_s": wall_s, "cpu_s": cpu_s, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
@@ -217,7 +212,7 @@ def main():
     if asked.one:
         with tempfile.TemporaryDirectory() as scratch:
             return print(json.dumps(simulate(*asked.one, Path(scratch), asked.check_ms)))
-    print("cards   keys   wall  efficiency  driver CPU  a key  driver memory")
+    print("cards   keys   wall  efficiency    main CPU  a key    main memory")
     card_seconds = None
     runs = [(cards, asked.keys) for cards in asked.cards]
     if not asked.check_ms:
@@ -235,4 +230,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # The workers look the classes up by their module's name.
+    import scaling
+
+    scaling.main()

@@ -1,5 +1,6 @@
 """The reference sweep under nbxtune, stock and hurried stock: speed.py [TUNER...]
 
+"nbxtune" has `search: auto`, and "exhaustive" is nbxtune without it.
 Each is a whole process with an empty compile cache, and one judge scores all their picks.
 """
 
@@ -15,7 +16,8 @@ def main(folder, tuners):
     campaign = reference.write(folder, "reference.json", reference.campaign())
     stock = [sys.executable, reference.HERE / "stock.py", campaign]
     commands = {
-        "nbxtune": reference.nbxtune(folder, "store", "sweep", campaign),
+        "nbxtune": reference.nbxtune(folder, "store", "sweep", campaign, "--search", "auto"),
+        "exhaustive": reference.nbxtune(folder, "exhaustive-store", "sweep", campaign),
         "hurried": [*stock, "hurried"],
         "stock": stock,
     }
@@ -25,9 +27,9 @@ def main(folder, tuners):
     walls, picks = {}, {}
     for tuner in tuners or commands:
         walls[tuner], printed = reference.timed(commands[tuner], folder / f"cache-{tuner}")
-        picks[tuner] = reference.picks_of(printed) if tuner == "nbxtune" else printed
+        picks[tuner] = reference.picks_of(printed) if "keys" in printed else printed
         print(f"{tuner}: {walls[tuner]:.1f} s", flush=True)
-    regrets = reference.judged(folder, campaign, picks, folder / f"cache-{next(iter(walls))}")
+    regrets = reference.judged(folder, campaign, picks, folder / f"cache-{list(walls)[-1]}")
     print(f"\n{'tuner':10}{'wall':>9}{'over the fastest':>18}  regret: geomean, worst")
     for tuner, wall in walls.items():
         geomean, worst, key = regrets[tuner]

@@ -1,7 +1,7 @@
 import pytest
 
 from nbxtune.campaign.candidates import select
-from nbxtune.core.errors import CampaignError
+from nbxtune.model.errors import CampaignError
 
 OWN_LIST = [{"BLOCK": 16}, {"BLOCK": 128}]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from nbxtune.campaign.load import load_key
-from nbxtune.core.keys import Bucket, Key
+from nbxtune.model.keys import Bucket, Key
 
 
 def sizes(key, *names):

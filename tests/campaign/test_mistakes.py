@@ -1,6 +1,7 @@
 """Every mistake names its file, its line and a way out."""
 
 import json
+import textwrap
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from nbxtune.campaign.load import load_campaigns
 from nbxtune.campaign.schema import KernelWithRehearsal
-from nbxtune.core.errors import CampaignError
+from nbxtune.model.errors import CampaignError
 
 POW2 = "{M: pow2}"
 HUNDRED = str(list(range(1, 101)))
@@ -189,9 +190,6 @@ anything = st.recursive(
 
 
 @settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
     max_examples=300,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
@@ -202,3 +200,26 @@ def test_any_value_in_any_field_loads_or_is_explained(write, field, value):
         assert load_campaigns([file], rehearsal=True)[0].kernels
     except CampaignError as error:
         assert str(error).startswith(f"{file}:")
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+@pytest.mark.parametrize(
+    ("pasted", "line"),
+    [
+        ("```yaml\n{}```\n", 1),
+        ("\n```\n{}```", 2),
+        ("~~~yaml\n{}~~~\n", 1),
+        ("Here is the campaign:\n\n````yml\n{}````\nGood luck!\n", 3),
+        ("{}```\n", 8),
+    ],
+)
+def test_a_markdown_fence_is_named(write, pasted, line, indent):
+    file = write()
+    file.write_text(textwrap.indent(pasted.format(file.read_text()), indent), newline="\r\n")
+    assert refusal(file).startswith(f"{file}:{line}: ") and "Markdown code fence" in refusal(file)
+
+
+def test_a_fence_inside_a_block_of_text_is_not_blamed(write):
+    notes = "x-notes: |\n  ```\n  nbxtune sweep c.yaml\n  ```\n"
+    assert load_campaigns([write(top=notes)], rehearsal=False)
+    assert "Close every bracket" in refusal(write(top=notes + "rules: {swap: never"))

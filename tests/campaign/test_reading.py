@@ -11,7 +11,7 @@ import yaml
 
 from nbxtune.campaign.load import load_campaigns
 from nbxtune.campaign.schema import CampaignFields
-from nbxtune.core.plan import Rules, TensorInput
+from nbxtune.model.spec import Rules, TensorInput
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\
@@ -43,7 +43,7 @@ RESPELT += [
     ("code.py", ".\\code.py"),
 ]
 VARIANTS = {new: CLEAN.replace(old, new).encode() for old, new in RESPELT}
-VARIANTS |= {name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")}
+VARIANTS |= {name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le")}
 VARIANTS |= {"merged": MERGED.encode(), "json": json.dumps(yaml.safe_load(CLEAN), indent="\t").encode()}
 
 

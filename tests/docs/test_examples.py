@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from nbxtune.campaign.load import load_campaigns
-from nbxtune.core.keys import Bucket, Key
+from nbxtune.model.keys import Bucket, Key
+from tests.built import entry, store_of
 from tests.conftest import HAS_GPU
-from tests.daily.built import entry, store_of
 from tests.support import PAGES, Project
 
 BLOCK = re.compile(r"(?:<!-- (.+) -->\n)?```(\w*)\n((?s:.*?))```")
@@ -73,6 +73,10 @@ def test_the_way_from_a_kernel_to_a_served_winner(reader):
     assert "1 hit, 0 misses" in ran.lines("SUMMARY")[-1]
 
 
+def test_a_program_is_tuned_with_one_command(reader):
+    assert "12 hits, 0 misses" in reader.types(example("tune")).lines("SUMMARY")[-1]
+
+
 def test_the_way_from_a_program_to_certified_winners(reader):
     assert "12 hits, 0 misses" in reader.types(example("three commands")).lines("SUMMARY")[-1]
     written, shown = (
@@ -119,7 +123,7 @@ def test_the_demo_campaign_is_sharded_upgraded_reported_exported_and_looked_up(r
 
     reader.python(
         "import nbxtune, torch\nfrom gemm import *\nglobals().update(problem())\n"
-        + "from nbxtune.launch.interpreter import mend_loop_bounds\nmend_loop_bounds()\n"
+        + "from nbxtune.triton_adapter.interpreter import mend_loop_bounds\nmend_loop_bounds()\n"
         + example("lookup")
         + "looked_up = config\n"
         + example("exported module")

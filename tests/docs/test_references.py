@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nbxtune.core.verdicts import Tag
+from nbxtune.model.verdicts import Tag
 from tests.support import PAGES, REPOSITORY
 
 

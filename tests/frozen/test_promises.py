@@ -11,11 +11,11 @@ import typer
 import nbxtune
 from nbxtune.campaign.schema import CampaignFields
 from nbxtune.cli.app import app
-from nbxtune.core.events import Outcome
-from nbxtune.core.keys import Key
-from nbxtune.core.verdicts import Tag, Verdict
 from nbxtune.devices.discovery import triton_version
 from nbxtune.kernels import avg_pool2d, bmm, conv2d, fp4, gemm, matmul, qr
+from nbxtune.model.events import Outcome
+from nbxtune.model.keys import Key
+from nbxtune.model.verdicts import Tag, Verdict
 
 HERE = Path(__file__).parent
 HOST_FUNCTIONS = [

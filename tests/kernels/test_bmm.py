@@ -42,6 +42,20 @@ def test_precisions_and_mixed_operands(normal, dtypes, precision):
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize(("setting", "value"), [("fp32_precision", "tf32"), ("allow_tf32", True)])
+def test_the_baseline_keeps_either_of_torchs_tf32_settings(normal, setting, value, precision):
+    a, b = normal(2, 5, 6, dtype=SINGLE), normal(2, 6, 7, dtype=SINGLE)
+    settings = torch.backends.cuda.matmul
+    setattr(settings, setting, value)
+    try:
+        product = baseline(a, b, precision=precision)
+        assert getattr(settings, setting) == value
+    finally:
+        settings.allow_tf32 = False
+    assert_products(product, a, b, at_best=3e-2 if precision == "tf32" else 1e-4)
+
+
 @pytest.mark.parametrize("bias_shape", [(7,), (5, 7), (3, 1, 7), (3, 5, 1), (3, 5, 7)])
 def test_a_broadcast_bias_and_scales(normal, bias_shape):
     a, b, bias = normal(3, 5, 6), normal(3, 6, 7), normal(*bias_shape)

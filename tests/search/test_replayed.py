@@ -9,7 +9,7 @@ import statistics
 import pytest
 
 import nbxtune
-from nbxtune.core.estimate import Estimate
+from nbxtune.model.estimate import Estimate
 from nbxtune.search.race import Race
 from tests.support import REPOSITORY
 
@@ -38,10 +38,10 @@ def test_the_race_picks_as_well_as_an_exhaustive_search_and_stores_nothing(tmp_p
     assert not (tmp_path / "store").exists()
 
 
-def test_a_guided_search_tries_a_quarter_and_loses_little(tmp_path):
+def test_a_guided_search_tries_a_third_and_loses_little(tmp_path):
     results = [replayed(tmp_path, seed=seed, search="guided") for seed in range(5)]
-    assert all(key.verdicts["untried"] >= 270 for result in results for key in result.keys)
-    assert statistics.geometric_mean(regret for result in results for regret in regrets(result)) <= 1.015
+    assert all(key.verdicts["untried"] >= 240 for result in results for key in result.keys)
+    assert statistics.geometric_mean(regret for result in results for regret in regrets(result)) <= 1.005
 
 
 def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
@@ -51,7 +51,7 @@ def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
     campaign = project.campaign(
         matmul={**code, "inputs": {"a": ["M"]}, "dtype": "fp16", "shapes": shape, "grid": grid}
     )
-    ran = project.run("sweep", campaign, "--replay", RECORDING, "--json")
+    ran = project.invoke("sweep", campaign, "--replay", RECORDING, "--json")
     assert ran.json["keys"][0]["verdicts"] == {"won": 1, "beaten": 1, "untried": 2}
 
 
@@ -60,7 +60,7 @@ def test_a_config_raced_against_itself_is_a_tie(recorded):
     times = min(filter(None, recorded["us"]), key=statistics.median)
     rng = random.Random(0)
     races = [Race(lambda order: rng.choices(times, k=len(order)), rng) for _ in range(1000)]
-    finals = [race.run([0, 1], guests=[0, 1]).finals for race in races]
+    finals = [race.run([0, 1], compared=[0, 1]).finals for race in races]
     assert sum(one.beats(other) for one, other in map(dict.values, finals)) <= 10
 
 
@@ -75,16 +75,12 @@ def test_the_race_is_interleaved_thrifty_and_judges_finalists_on_fresh_samples()
 
     def sample(order):
         asked.append(order)
-        # The last entrant is lucky in every heat, and the one before it drops out half way.
+        # The last config is lucky in every heat.
         luck = 1.0 if len(order) > 20 and len(set(order)) <= 4 else 0.9
-        times = [(10.5 * luck if entrant == 49 else 10 + entrant) * rng.gauss(1, 0.005) for entrant in order]
-        return [
-            None if entrant == 1 and len(asked) > 1 else time
-            for entrant, time in zip(order, times, strict=True)
-        ]
+        return [(10.5 * luck if config == 49 else 10 + config) * rng.gauss(1, 0.005) for config in order]
 
-    standings = Race(sample, rng).run(range(50), guests=[0])
-    assert standings.order[:2] == [0, 49] and 1 not in standings.order
+    standings = Race(sample, rng).run(range(50), compared=[0])
+    assert standings.order[:2] == [0, 49]
     assert standings.finals[49].us == pytest.approx(10.5, rel=0.01)
     assert len(standings.samples_us[40]) == 1 and asked[0] != sorted(asked[0])
     assert all(set(asked[-1][lap : lap + 2]) == {0, 49} for lap in range(0, len(asked[-1]), 2))
@@ -94,7 +90,7 @@ def test_a_lone_good_config_is_found_among_noisy_launches():
     def is_found(seed):
         rng = random.Random(seed)
         times = [10.0, *[10.35] * 7]
-        race = Race(lambda order: [times[entrant] * rng.gauss(1, 0.06) for entrant in order], rng)
+        race = Race(lambda order: [times[config] * rng.gauss(1, 0.06) for config in order], rng)
         return race.run(range(len(times))).order[0] == 0
 
     assert sum(map(is_found, range(600))) >= 570

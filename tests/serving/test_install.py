@@ -1,7 +1,6 @@
 """`install` puts Triton's own autotuner under the rules."""
 
 import itertools
-import time
 
 import pytest
 import torch
@@ -11,8 +10,8 @@ from triton.runtime import Autotuner
 
 import nbxtune
 from nbxtune.devices import borrowed, host
-from nbxtune.launch import stock_tuner
-from nbxtune.serving import referee, server
+from nbxtune.serving import autotune_rules, server
+from nbxtune.triton_adapter import stock_tuner
 
 pytestmark = pytest.mark.triton
 
@@ -29,9 +28,28 @@ def increment_kernel(x, n, TYPO: tl.constexpr, BLOCK: tl.constexpr):
 @pytest.fixture(autouse=True)
 def stock_triton_afterwards(monkeypatch, tmp_path):
     monkeypatch.setenv("NBXTUNE_STORE", str(tmp_path))
-    monkeypatch.setattr(server, "_rules_are_for_good", False)
+    monkeypatch.setattr(server, "_rules_are_permanent", False)
     yield
     stock_tuner.uninstall()
+
+
+class Clock:
+    """By it every launch takes a millisecond, however busy the machine is, unless it is told to wait."""
+
+    now_s = 0.0
+
+    def perf_counter(self):
+        self.wait(1e-3)
+        return self.now_s
+
+    def wait(self, seconds):
+        self.now_s += seconds
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(autotune_rules, "time", clock := Clock())
+    return clock
 
 
 @pytest.fixture
@@ -47,10 +65,9 @@ def tune(device):
     return tune
 
 
-def test_refused_and_slow_configs_are_out_and_said(tune, capsys):
+def test_refused_and_slow_configs_are_out_and_said(tune, clock, capsys):
     assert nbxtune.install() and nbxtune.install()
-    slow = triton.Config({"BLOCK": 256}, pre_hook=lambda _: time.sleep(0.5))
-    # Two quick ones, since a stall in the only one's launch would widen the budget.
+    slow = triton.Config({"BLOCK": 256}, pre_hook=lambda _: clock.wait(0.5))
     tuner = tune(3, 64, 128, 512, slow)
     assert tuner.best_config.kwargs["BLOCK"] in (128, 512) and tuner.configs_timings[slow][0] == float("inf")
     said = capsys.readouterr().err.splitlines()
@@ -88,7 +105,9 @@ def test_a_choice_made_while_swap_grew_stays_out_of_the_disk_cache(tune, monkeyp
     monkeypatch.setattr(Autotuner, "check_disk_cache", disk_cache)
     monkeypatch.setattr(Autotuner, "cache_results", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(host, "swap_used_bytes", itertools.count(0, growth).__next__)
-    monkeypatch.setattr(referee, "BorrowedDevice", lambda **_: borrowed.BorrowedDevice(interpreted=True))
+    monkeypatch.setattr(
+        autotune_rules, "BorrowedDevice", lambda **_: borrowed.BorrowedDevice(interpreted=True)
+    )
     nbxtune.install()
     assert len(tune(128, 256).cache) == 1
     stock_tuner.uninstall()

@@ -90,7 +90,7 @@ def serve(project, *launches, function="scale"):
 
 
 def test_a_grid_that_the_host_sized_for_another_tile_is_not_served(project):
-    project.run("sweep", campaign(project))
+    project.invoke("sweep", campaign(project))
     blocks, (miss,) = serve(project, [(8, 32)], [(8, 32), 32], [(8, 32), 128])
     assert blocks == [32, 32, 128]
     assert "launched with BLOCK=128, and was proven only in place of BLOCK=16" in miss
@@ -98,7 +98,7 @@ def test_a_grid_that_the_host_sized_for_another_tile_is_not_served(project):
 
 def test_where_limits_a_name_that_is_outside_the_key(project):
     fields = {"inputs": {"x": ["rows", "width"]}, "shapes": {"rows": 8, "width": 32}, "key": ["width"]}
-    project.run("sweep", campaign(project, where="rows % 4 == 0", **fields))
+    project.invoke("sweep", campaign(project, where="rows % 4 == 0", **fields))
     blocks, (miss,) = serve(project, [(12, 32)], [(6, 32)])
     assert blocks == [32, 16] and "proven only where rows % 4 == 0" in miss
     asked = "import nbxtune; print([nbxtune.lookup('c/k', width=32, rows=r, default=None) for r in (12, 6)])"
@@ -107,16 +107,16 @@ def test_where_limits_a_name_that_is_outside_the_key(project):
 
 def test_a_limit_that_cannot_be_checked_is_a_miss(project):
     fields = {"shapes": {"rows": 8, "count": 256}, "key": ["count"], "where": "rows > 1"}
-    project.run("sweep", campaign(project, "scale_flat", **fields))
+    project.invoke("sweep", campaign(project, "scale_flat", **fields))
     blocks, (miss,) = serve(project, [(8, 32)], function="scale_flat")
     assert blocks == [16] and "rows cannot be read from a launch. Add it to `key`" in miss
 
 
 def test_a_where_that_is_added_later_limits_the_entries_that_are_there(project):
     fields = {"shapes": {"rows": [4, 8, 16]}, "buckets": {"rows": "pow2"}}
-    project.run("sweep", campaign(project, **fields))
+    project.invoke("sweep", campaign(project, **fields))
     narrowed = campaign(project, where=["rows <= 8", "rows != 7"], **fields)
-    (stale,) = project.run("sweep", narrowed, "--only", "rows=4").lines("STALE")
+    (stale,) = project.invoke("sweep", narrowed, "--only", "rows=4").lines("STALE")
     assert "`rows <= 8` rules out its timed size" in stale
     blocks, _ = serve(project, [(6, 32)], [(7, 32)], [(16, 32)])
     assert blocks == [32, 16, 16]
@@ -133,7 +133,7 @@ def test_a_grid_that_ignores_the_config_is_served_only_while_one_tile_holds_it_a
     else:
         sizes = {"inputs": {"x": ["n"]}, "shapes": {"n": 5, "NEGATE": False}, "key": ["NEGATE"]}
         campaign(project, grid={"BLOCK": 8}, default={"BLOCK": 8}, **sizes)
-    project.run("sweep", "c.yaml")
+    project.invoke("sweep", "c.yaml")
     _, (miss,) = serve(project, [(7,)], [(9,)])
     assert [entry["config"] for entry in project.entries()] == [{"BLOCK": 8}]
     assert "count is 9" in miss and "proven only up to 8" in miss
@@ -141,7 +141,7 @@ def test_a_grid_that_ignores_the_config_is_served_only_while_one_tile_holds_it_a
 
 def test_a_constexpr_that_is_the_bucketed_size_is_served_throughout_the_bucket(project):
     fields = {"inputs": {"x": ["n"]}, "shapes": {"n": 48}, "buckets": {"n": "pow2"}}
-    project.run("sweep", campaign(project, "double", kernel="host.py:double_kernel", **fields))
+    project.invoke("sweep", campaign(project, "double", kernel="host.py:double_kernel", **fields))
     blocks, (miss,) = serve(project, [(35,)], [(50,)], [(50,), 1], function="double")
     assert blocks == [32, 32, 16] and "LENGTH is 49, and was proven as the key's n" in miss
 
@@ -150,19 +150,19 @@ def test_a_small_tile_and_a_size_that_the_kernel_is_not_told_are_held_to_their_m
     project.write("app.py", "import host, library, torch; host.by_rows(torch.ones(8, 2).to(library.DEVICE))")
     project.run("capture", "--out", "c.yaml", "--", sys.executable, "app.py")
     project.edit("c.yaml", "    captured:", "    where: ROWS == 4\n    captured:")
-    project.run("sweep", "c.yaml")
+    project.invoke("sweep", "c.yaml")
     blocks, (miss,) = serve(project, [(12, 2)], [(9, 2)], function="by_rows")
     assert blocks == [4, 1] and "x.shape[0] is 9, and was proven only at multiples of 4" in miss
 
 
 def test_a_condition_on_the_config_limits_a_name_outside_the_key_unless_a_proven_size_breaks_it(project):
     fields = {"inputs": {"x": ["rows", "width"]}, "shapes": {"rows": [3, 8], "width": 32}, "key": ["width"]}
-    project.run("sweep", campaign(project, where=["rows <= BLOCK", "BLOCK <= 4 * rows"], **fields))
+    project.invoke("sweep", campaign(project, where=["rows <= BLOCK", "BLOCK <= 4 * rows"], **fields))
     blocks, (miss,) = serve(project, [(2, 32)], [(33, 32)])
     assert blocks == [32, 16] and "proven only where rows <= 32" in miss
 
 
 def test_a_fixed_grid_is_not_served_through_a_launcher_that_was_proven_with_a_function(project):
-    project.run("sweep", campaign(project, "either_way", grid={"BLOCK": 8}, default={"BLOCK": 8}))
+    project.invoke("sweep", campaign(project, "either_way", grid={"BLOCK": 8}, default={"BLOCK": 8}))
     _, (miss,) = serve(project, [(8, 32)], [(8, 32), True], function="either_way")
     assert "its launch grid is a fixed tuple" in miss

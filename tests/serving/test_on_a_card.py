@@ -53,10 +53,22 @@ assert torch.equal(out, 2 * x)
 """
 
 
-def test_a_graph_keeps_the_winner_and_a_compiled_region_goes_unseen(project):
+def test_a_graph_keeps_the_winner_and_a_compiled_region_is_guarded(project):
     project.run("sweep", project.campaign(scale=SCALE))
-    ran = project.run("run", "--strict", "--", sys.executable, project.write("graphed.py", GRAPHED))
-    assert "2 hits, 0 misses" in ran.lines("SUMMARY")[0]
+    ran = project.run("run", "--", sys.executable, project.write("graphed.py", GRAPHED))
+    assert "2 hits, 1 miss" in ran.lines("SUMMARY")[0]
+    assert "it is launched by quiet_scale" in ran.lines("MISS")[0]
+
+
+def test_a_compiled_training_step_is_tuned_and_launches_the_winners(project):
+    program = ("--", sys.executable, "training.py")
+    plain = project.run("training.py", command=[sys.executable]).json
+    project.run("tune", *program)
+    served = project.run("run", *program).json
+    tiles = {entry["kernel"].rpartition("/")[2]: entry["config"]["BLOCK"] for entry in project.entries()}
+    assert served["programs"] == {name: 4096 * 1024 // tile for name, tile in tiles.items()}
+    assert all(served["programs"][name] < programs for name, programs in plain["programs"].items())
+    assert served["losses"] == pytest.approx(plain["losses"], rel=1e-5)
 
 
 def test_all_of_torchruns_ranks_are_served(project):

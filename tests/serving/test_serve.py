@@ -1,8 +1,6 @@
 """`serve` changes a launch only where a proof covers it."""
 
 import json
-import os
-import signal
 import sys
 
 import pytest
@@ -96,7 +94,7 @@ if __name__ == "__main__":
 
 @pytest.mark.triton
 def test_only_proven_launches_are_served_in_every_process(project):
-    project.run("sweep", project.campaign(scale=SCALE, by_config=BY_CONFIG))
+    project.invoke("sweep", project.campaign(scale=SCALE, by_config=BY_CONFIG))
     ran = project.python(LAUNCHES)
     blocks = json.loads(ran.out)
     assert [name for name, block in blocks.items() if block == 256] == ["timed", "in the bucket"]
@@ -152,37 +150,8 @@ def test_another_autotuned_kernel_in_a_call_takes_its_stored_winner(project):
         "reference": "both.py:sums",
     }
     inner |= {"key": {"rows": "x.shape[1]"}, "grid": {"BLOCK": 64}, **shapes}
-    assert "`key` reads rows as" in project.run("sweep", project.campaign(k=inner), expect=2).err
-    project.run("sweep", project.campaign(k={**inner, "key": {"rows": "x.shape[0]"}}))
+    assert "`key` reads rows as" in project.invoke("sweep", project.campaign(k=inner), expect=2).err
+    project.invoke("sweep", project.campaign(k={**inner, "key": {"rows": "x.shape[0]"}}))
     outer = {**SCALE, "call": "both.py:run", "reference": "both.py:reference", "where": [], "buckets": {}}
-    swept = project.run("sweep", project.campaign("outer.yaml", k={**outer, **shapes}))
+    swept = project.invoke("sweep", project.campaign("outer.yaml", k={**outer, **shapes}))
     assert "outer/k is for `lookup` only" in swept.out and "`key: {rows: ...}`" in swept.out
-
-
-def test_run_passes_on_the_exit_code_and_leaves_the_programs_startup_alone(project):
-    theirs = project.at_startup("import builtins; builtins.marker = 41")
-    source = "import sys; assert 'triton' not in sys.modules; sys.exit(marker + len(sys.argv))"
-    ran = project.run("run", sys.executable, "-c", source, "--strict", env=theirs, expect=43)
-    assert "0 hits, 0 misses" in ran.lines("SUMMARY")[0] and not ran.out
-
-
-@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_run_passes_on_signals_both_ways(project, blow):
-    source = "import signal, time; signal.signal(2, signal.SIG_DFL); print(flush=True); time.sleep(60)"
-    process = project.start("run", "--", sys.executable, "-c", source)
-    process.stdout.readline()
-    os.kill(process.pid, blow)
-    _, err = process.communicate(timeout=30)
-    assert process.returncode == -blow and err.startswith("[AUTOTUNE_SUMMARY]") and not project.processes()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "complaint"),
-    [
-        ([], "Name the program"),
-        (["--", "library.py"], "Put `python` before it"),
-        (["--on-miss", "guess", "--", "true"], "--on-miss takes"),
-    ],
-)
-def test_bad_usage_of_run_exits_2(project, arguments, complaint):
-    assert complaint in project.run("run", *arguments, expect=2).err

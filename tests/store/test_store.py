@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbxtune
-from nbxtune.core.keys import Bucket, Key
 from nbxtune.devices.discovery import device_name, triton_version
+from nbxtune.model.keys import Bucket, Key
 from nbxtune.store.entry import Entry, Measurement, Proof, SearchRecord
 from nbxtune.store.store import Store
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+seeded = settings(max_examples=60)
 values = st.one_of(
     st.integers(), st.floats(allow_nan=False, allow_infinity=False), st.text(), st.booleans(), st.none()
 )

@@ -1,0 +1,80 @@
+"""For `invariant`: picks the size whose bits all of a kernel's winners must have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from nbxtune.campaign import formulas
+from nbxtune.campaign.keying import KeyMaker
+from nbxtune.campaign.rows import ListedShape
+from nbxtune.model.errors import did_you_mean
+from nbxtune.model.keys import Key, Shape, digest
+from nbxtune.model.spec import Invariance, KeySpec, Problem
+
+
+class Anchors:
+    """Keys that differ only in the invariant names share an anchor: the largest values that they list."""
+
+    def __init__(
+        self, names: Sequence[str], maker: KeyMaker, groups: Mapping[Key, list[ListedShape]]
+    ) -> None:
+        self._names, self._maker = names, maker
+        self._listed: dict[str, list[ListedShape]] = {}
+        for key, listed in groups.items():
+            self._listed.setdefault(self._family(key), []).extend(listed)
+            for each in listed:
+                self._require_sizes(each)
+
+    @property
+    def digest(self) -> str:
+        return digest({family: self._largest(listed) for family, listed in self._listed.items()})
+
+    def added_to(self, key_spec: KeySpec) -> KeySpec | None:
+        """Returns None for a stored key that nothing listed is like any more."""
+        if (listed := self._listed.get(self._family(key_spec.key))) is None:
+            return None
+        largest, model = self._largest(listed), listed[0]
+        problems = (key_spec.timed, *key_spec.also_proven)
+        anchors = tuple(self._problem(self._moved(each.shape, largest, model), model) for each in problems)
+        # The unserved call is the same for the whole family, so one key looks at it.
+        is_largest = key_spec.key.holds(anchors[0].shape)
+        unserved = self._powers_of_two(anchors[0].shape, largest, model) if is_largest else ()
+        return replace(key_spec, invariance=Invariance(anchors, tuple(unserved)))
+
+    def _family(self, key: Key) -> str:
+        return replace(key, parts=tuple(part for part in key.parts if part[0] not in self._names)).identity
+
+    def _largest(self, listed: Iterable[ListedShape]) -> dict[str, int]:
+        shapes = [each.shape for each in listed]
+        return {name: max(int(str(shape[name])) for shape in shapes) for name in self._names}
+
+    def _powers_of_two(
+        self, anchor: Shape, largest: Mapping[str, int], model: ListedShape
+    ) -> Iterator[Problem]:
+        """Yields sizes from 1 to just past the anchor, where `where` allows them."""
+        for name, most in largest.items():
+            for power in range(most.bit_length() + 1):
+                shape = self._moved(anchor, {name: 2**power}, model)
+                scope = {**shape, "dtype": model.dtype}
+                if all(formulas.evaluate(condition, scope) for condition in self._maker.search.conditions):
+                    yield self._problem(shape, model)
+
+    def _moved(self, shape: Shape, sizes: Mapping[str, int], model: ListedShape) -> Shape:
+        moved = model.derivation.complete({**shape, **sizes}, model.dtype)
+        return shape | {name: moved[name] for name in model.derivation.with_dependents(sizes)}
+
+    def _problem(self, shape: Shape, model: ListedShape) -> Problem:
+        inputs = self._maker.inputs
+        return Problem(shape, model.dtype, inputs.at(shape, model.dtype) if inputs else None)
+
+    def _require_sizes(self, listed: ListedShape) -> None:
+        node = self._maker.node.at("invariant")
+        for name in self._names:
+            if name not in listed.shape:
+                advice = did_you_mean(name, listed.shape) or "Add it to `shapes`."
+                node.fail(f"{name!r} is not in the shape on line {listed.row.source.line}. {advice}")
+            if type(listed.shape[name]) is not int or name in listed.derivation.formulas:
+                node.fail(f"{name} is not a listed size. Name the size that the number of rows comes from.")
+        for name in self._maker.unused_names(self._names, listed.derivation):
+            node.fail(f"no input depends on {name}. Name the size that the number of rows comes from.")

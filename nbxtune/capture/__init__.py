@@ -1,0 +1,1 @@
+"""From a running program to a campaign, and replaying its recorded launches."""

@@ -1,0 +1,77 @@
+"""Adds up what the stored winners gain on the launches that a capture saw."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nbxtune.campaign.load import load_campaigns
+from nbxtune.capture.seen_launches import SeenKernel, SeenKey, SeenLaunch
+from nbxtune.guards import conditions
+from nbxtune.model.events import KeyResult, RunResult
+from nbxtune.model.gains import KernelGain, TuneResult
+from nbxtune.model.text import count
+from nbxtune.store.entry import Entry
+from nbxtune.store.store import Store
+
+
+def tally(file: Path, kernels: Sequence[SeenKernel], run: RunResult) -> TuneResult:
+    """`file` is the campaign that was written for `kernels`, and `run` its sweep."""
+    assert run.store is not None
+    store, (campaign,) = Store(run.store), load_campaigns([file], rehearsal=False)
+    seen = {
+        key_spec.key: key
+        for (_, key_specs), kernel in zip(campaign.kernels, kernels, strict=True)
+        for key_spec, key in zip(key_specs, kernel.keys, strict=True)
+    }
+    groups = defaultdict(list)
+    for result in run.keys:
+        entry = store.read(result.device, result.triton, result.key)
+        groups[result.key.kernel, result.device].append((seen[result.key], result, entry))
+    gains = sorted(map(_of_kernel, groups.values()), key=lambda each: -each.before_us)
+    return TuneResult(file, tuple(gains), run)
+
+
+def _of_kernel(keys: Sequence[tuple[SeenKey, KeyResult, Entry | None]]) -> KernelGain:
+    before_us = after_us = 0.0
+    misses: Counter[str] = Counter()
+    statuses = []
+    for seen, result, entry in keys:
+        if not (entry and entry.is_served):
+            statuses.append("dropped" if entry and entry.status == "revoked" else str(result.outcome))
+            misses[f"{result.key.dtype} {result.key.sizes}: it has no winner"] += seen.calls
+            continue
+        statuses += [entry.status, *["partial"] * entry.search.partial]
+        own_us = entry.timing.default_us or entry.time_us
+        for launch, calls in seen.launches:
+            if why := _why_not_served(entry, launch):
+                misses[f"{result.key.dtype} {result.key.sizes}: {why}"] += calls
+            before_us += calls * own_us
+            after_us += calls * (own_us if why else entry.time_us)
+    first = keys[0][1]
+    return KernelGain(
+        first.key.kernel.partition("/")[2],
+        first.device,
+        sum(seen.calls for seen, _, _ in keys),
+        len(keys),
+        before_us,
+        after_us,
+        ", ".join(dict.fromkeys(statuses)),
+        tuple(f"{count(calls, 'launch', 'launches')} at {text}" for text, calls in misses.items()),
+    )
+
+
+def _why_not_served(entry: Entry, launch: SeenLaunch) -> str:
+    """Checks the guards on sizes. The others hold, since each signature of a key has been proven."""
+    guards = entry.proof.covers
+    if guards.lookup_only:
+        return guards.lookup_only
+    # The log has no strides, so an integer that may stand for one is taken to do so.
+    guards = replace(guards, ranges={name: each for name, each in guards.ranges.items() if not each.strides})
+    reasons = [
+        *conditions.unproven_sizes(guards, launch.integers, launch.key),
+        *conditions.unproven_integers(guards, launch.integers, {}),
+    ]
+    return next(iter(reasons), "")

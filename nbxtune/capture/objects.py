@@ -1,0 +1,176 @@
+"""Describes a Python object as JSON data, from which `user_code.saved_objects` builds it again.
+
+What can be imported is described by its name. Any other function is described by its place in its source
+file, and by the values that it refers to.
+"""
+
+from __future__ import annotations
+
+import ast
+import copyreg
+import enum
+import inspect
+import json
+import linecache
+import math
+import os
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton.language as tl
+
+from nbxtune.capture.locating import Location, Locator, as_utf8
+from nbxtune.capture.recording import NotCapturableError
+from nbxtune.triton_adapter import rebuilding, wrappers
+from nbxtune.triton_adapter.fingerprint import nodes_of
+from nbxtune.triton_adapter.references import cells_of
+from nbxtune.user_code.saved_objects import PLAIN_CLASSES, code_objects
+
+_LARGEST_BYTES = 1_000_000
+
+
+def describe(thing: Any, locator: Locator, subject: str) -> dict[str, Any]:
+    """Raises NotCapturableError, whose message starts with `subject`, if it cannot be built again."""
+    writer = _Writer(locator)
+    try:
+        data = {"object": writer.value(thing), "functions": []}
+        # Describing one function can add others to the list.
+        data["functions"] = [writer.function(function) for function in writer.functions]
+    except _UnsavableError as error:
+        what = "is" if error.args[0] is thing else "refers to"
+        raise NotCapturableError(f"{subject} {what} {error.args[1]}, which cannot be saved") from None
+    except RecursionError:
+        raise NotCapturableError(f"{subject} refers to data that holds itself") from None
+    if len(json.dumps(data)) > _LARGEST_BYTES:
+        raise NotCapturableError(f"{subject} refers to more than 1 MB of Python data")
+    return data
+
+
+class _UnsavableError(Exception):
+    """Its arguments are the object, and a few words for it."""
+
+
+class _Writer:
+    def __init__(self, locator: Locator) -> None:
+        self._locator = locator
+        self.functions: list[FunctionType] = []
+
+    def value(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is float and not math.isfinite(thing):
+            return {"float": str(thing)}
+        if thing is None or kind in (bool, int, float, str):
+            return thing
+        if kind in (tuple, list):
+            items = [self.value(item) for item in thing]
+            return items if kind is tuple else {"list": items}
+        if kind is dict:
+            return {"dict": [[self.value(key), self.value(item)] for key, item in thing.items()]}
+        if kind is tl.dtype:
+            return {"triton_dtype": thing.name}
+        if kind.__module__ == "torch" and kind.__name__ == "dtype":
+            return {"import": ["torch", str(thing).removeprefix("torch."), False]}
+        if kind.__module__ == "numpy" and not thing.shape:
+            return {"numpy": kind.__name__, "of": self.value(thing.item())}
+        if isinstance(thing, enum.Enum):
+            return {"new": self.value(kind), "args": [self.value(thing.value)], "state": None}
+        if isinstance(thing, ModuleType):
+            place = self._locator.of_module(vars(thing))
+            if place is None or place.in_script:
+                raise _UnsavableError(thing, f"the module {thing.__name__}")
+            return self._import(place)
+        if inspect.ismethod(thing):
+            return {"method": thing.__name__, "of": self.value(thing.__self__)}
+        if inspect.isroutine(thing) or inspect.isclass(thing) or wrappers.is_jit_function(thing):
+            place = self._locator.of(thing)
+            return self._import(place) if place else self._code(thing)
+        return self._instance(thing)
+
+    def function(self, function: FunctionType) -> dict[str, Any]:
+        code = function.__code__
+        source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        if not (alike := code_objects(source, code.co_filename, code.co_qualname)):
+            raise _UnsavableError(function, f"a function with no source ({code.co_qualname})")
+        # Two lambdas can share a line as well as a name.
+        own = max(alike, key=lambda each: (each.co_firstlineno == code.co_firstlineno, each == code))
+        data: dict[str, Any] = {"name": code.co_qualname, "index": [id(c) for c in alike].index(id(own))}
+        if self._locator.is_lasting(code.co_filename):
+            data["file"] = self._relative(as_utf8(os.path.realpath(code.co_filename)))
+        else:
+            data["source"] = source
+        home = self._locator.of_module(function.__globals__)
+        if home and not home.in_script and code.co_filename == function.__globals__.get("__file__"):
+            data["module"] = self._import(home)
+        else:
+            data["globals"] = self.value(_used_globals(function))
+        attributes = ("__defaults__", "__kwdefaults__", "__annotations__", "__name__", "__dict__")
+        data["attributes"] = self.value({n: getattr(function, n) for n in attributes if getattr(function, n)})
+        return {**data, "closure": self.value(cells_of(function))}
+
+    def _code(self, thing: Any) -> Any:
+        """Describes a function, a kernel or a class that cannot be imported."""
+        if wrappers.is_jit_function(thing):
+            if rebuilding.has_patched_source(thing):
+                raise _UnsavableError(thing, "a kernel whose source text was replaced")
+            return {"layer": self.value(rebuilding.parts_of(thing))}
+        if inspect.isfunction(thing):
+            if thing not in self.functions:
+                self.functions.append(thing)
+            return {"function": self.functions.index(thing)}
+        if hasattr(thing, "cache_info"):
+            return self.value(thing.__wrapped__)
+        if inspect.isclass(thing) and issubclass(thing, enum.Enum) and not _own_methods(thing):
+            members = {name: member.value for name, member in thing.__members__.items()}
+            return {"enum": [thing.__name__, self.value(thing.__bases__), self.value(members)]}
+        if getattr(thing, "__bases__", None) == (tuple,) and not _own_methods(thing):
+            return {"named_tuple": [thing.__name__, list(thing._fields)]}
+        kind = "class" if inspect.isclass(thing) else "function"
+        raise _UnsavableError(thing, f"a {kind} that no import defines ({getattr(thing, '__name__', '')})")
+
+    def _instance(self, thing: Any) -> Any:
+        """Describes an object by what `copy.copy` would make it from."""
+        try:
+            make, args, *rest = thing.__reduce_ex__(2)
+        except (TypeError, ValueError, RuntimeError):
+            make, args, rest = None, (), []
+        state, *items = rest or [None]
+        if make is vars(copyreg)["__newobj__"]:
+            make, *args = args
+        elif make not in PLAIN_CLASSES:
+            make = None
+        if make is None or any(items):
+            raise _UnsavableError(thing, f"a {type(thing).__name__}")
+        if isinstance(thing, set | frozenset):
+            # Each process has a set in its own order, and all must write the same text.
+            args = [sorted(thing, key=repr)]
+        return {"new": self.value(make), "args": self.value(tuple(args)), "state": self.value(state)}
+
+    def _import(self, place: Location) -> dict[str, Any]:
+        where = self._relative(place.where) if os.path.isabs(place.where) else place.where
+        return {"import": [where, place.name, place.in_script]}
+
+    def _relative(self, file: str) -> str:
+        """Spells a path from the campaign's folder, so that the two can be moved together."""
+        return os.path.join(".", os.path.relpath(file, as_utf8(self._locator.campaign_folder)))
+
+
+def _used_globals(function: FunctionType) -> dict[str, Any]:
+    code, scope = function.__code__, function.__globals__
+    parts = [part for node in nodes_of(code) for part in (node.args, node.body)]
+    trees = [tree for part in parts for tree in (part if isinstance(part, list) else [part])]
+    names = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    names -= {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    # Triton's interpreter wants to see `triton.language` from every kernel.
+    names |= {name for name, value in scope.items() if value is tl}
+    return {name: scope[name] for name in sorted(names) if name in scope}
+
+
+def _own_methods(kind: type) -> list[str]:
+    """Lists the methods in a class's body, as opposed to those that `enum` or `namedtuple` adds."""
+    members = {name: getattr(v, "__func__", getattr(v, "fget", v)) for name, v in vars(kind).items()}
+    functions = {name: wrappers.python_function(member) for name, member in members.items()}
+    return [
+        name
+        for name, f in functions.items()
+        if getattr(f, "__module__", None) == kind.__module__ and inspect.isfunction(f)
+    ]

@@ -1,0 +1,184 @@
+"""The log of launches that each process of a captured program keeps, and the keys that those add up to."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nbxtune.model.buckets import Pow2
+from nbxtune.model.json_data import from_data, to_data
+from nbxtune.model.keys import Bucket, Shape, digest
+from nbxtune.serving import counters
+
+SCRIPT_MARK = "script "
+"""Stands before the location of a kernel that is defined in the program's own file."""
+
+SAVED_MARK = "saved "
+"""Stands before the name of the file that describes a kernel which cannot be imported."""
+
+_MOST_LINES = 16_384
+
+
+@dataclass(frozen=True)
+class SeenLaunch:
+    """One distinct launch: either with the name of its `recording`, or with the `problem` that barred one."""
+
+    kernel: str
+    """Where it can be imported from, or else its name."""
+    has_configs: bool
+    dtype: str
+    key: Shape
+    kind: str
+    """A digest of its signature and specialisation. Launches of one kind share a binary and a proof."""
+    work: int
+    """The number of elements in its tensors."""
+    integers: dict[str, int] = field(default_factory=dict)
+    """Its integer arguments, and its tensors' dimensions."""
+    dtypes: dict[str, str] = field(default_factory=dict)
+    """The dtype of each tensor argument."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """For `grid: auto`, the integer arguments that belong in its key, in buckets."""
+    recording: str = ""
+    problem: str = ""
+
+
+class LaunchLog:
+    """One process's distinct launches, a line each, and a counter of calls for each line."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
+        self._lines: dict[str, int] = {}
+        counters.create(self._file.with_suffix(".counts"), _MOST_LINES)
+        self.calls = counters.mapped(self._file.with_suffix(".counts"))
+
+    def add(self, seen: SeenLaunch) -> int:
+        """Returns the launch's index in `calls`."""
+        line = json.dumps(to_data(seen))
+        if line not in self._lines and len(self._lines) < _MOST_LINES:
+            with open(self._file, "a", encoding="utf-8") as log:
+                log.write(line + "\n")
+            self._lines[line] = len(self._lines)
+        return self._lines.get(line, _MOST_LINES - 1)
+
+
+class Divisors(dict[str, int]):
+    """The greatest common divisor of each integer, over the launches so far.
+
+    If `n` was a multiple of the winner's tile in every proven launch, no other `n` is served. So a launch
+    that lowers a divisor is worth recording.
+    """
+
+    def lower(self, seen: SeenLaunch) -> bool:
+        """Takes in a launch, and returns whether it lowered any divisor."""
+        now = {name: math.gcd(self.get(name, 0), value) for name, value in seen.integers.items()}
+        is_lower = not now.items() <= self.items()
+        self.update(now)
+        return is_lower
+
+
+@dataclass(frozen=True)
+class SeenKey:
+    dtype: str
+    key: Shape
+    calls: int
+    recordings: list[str]
+    """The first is the one to time."""
+    launches: list[tuple[SeenLaunch, int]]
+    """Each with its number of calls."""
+
+
+@dataclass(frozen=True)
+class SeenKernel:
+    kernel: str
+    has_configs: bool
+    keys: list[SeenKey]
+    bucketed: list[str]
+    """The names in its keys that stand for a power-of-two bucket."""
+
+    @property
+    def saved_as(self) -> str | None:
+        """The name of the file that describes the kernel, if it cannot be imported."""
+        is_saved = self.kernel.startswith(SAVED_MARK)
+        return self.kernel.removeprefix(SAVED_MARK).partition(":")[0] if is_saved else None
+
+
+def gather(folder: Path) -> tuple[list[SeenKernel], Counter[tuple[str, str]]]:
+    """Reads every process's log.
+
+    Returns the kernels in the order of their first launch, and the calls not captured by kernel and reason.
+    """
+    kernels: dict[str, list[tuple[SeenLaunch, int]]] = defaultdict(list)
+    problems: Counter[tuple[str, str]] = Counter()
+    for file in sorted(folder.glob("*.jsonl")):
+        # A process may have been killed in the middle of a line.
+        with contextlib.suppress(ValueError), open(file, "rb") as log:
+            for line, calls in zip(log, counters.read(file.with_suffix(".counts")), strict=False):
+                seen = from_data(SeenLaunch, json.loads(line))
+                if seen.problem:
+                    problems[function_name(seen.kernel), seen.problem] += calls
+                else:
+                    kernels[seen.kernel].append((seen, calls))
+    return [_into_keys(launches) for launches in kernels.values()], problems
+
+
+def _into_keys(launches: list[tuple[SeenLaunch, int]]) -> SeenKernel:
+    first = launches[0][0]
+    # An integer that is a tensor's size in only some launches is so by chance.
+    bucketed = [name for name in first.sizes if all(name in seen.sizes for seen, _ in launches)]
+    keys = defaultdict(list)
+    for seen, calls in launches:
+        sizes = {name: seen.sizes[name] for name in bucketed}
+        keys[digest([seen.key, buckets_of(sizes)])].append((replace(seen, key=seen.key | sizes), calls))
+    chosen = [_choose(each) for alike in keys.values() for each in _by_dtypes(alike)]
+    return SeenKernel(first.kernel, first.has_configs, chosen, bucketed)
+
+
+def buckets_of(sizes: Mapping[str, int]) -> dict[str, Bucket]:
+    return {name: Pow2().bucket(size) for name, size in sizes.items()}
+
+
+def function_name(kernel: str) -> str:
+    """The name in a kernel's location: `add` for `lib.py:Ops.add.fn`."""
+    return next(part for part in reversed(["kernel", *kernel.rpartition(":")[2].split(".")]) if part != "fn")
+
+
+def _by_dtypes(launches: list[tuple[SeenLaunch, int]]) -> list[list[tuple[SeenLaunch, int]]]:
+    """Splits a key's launches by their tensors' dtypes, as Triton does, under names like `bf16+h-fp32`."""
+    groups = defaultdict(list)
+    for launch in launches:
+        groups[digest(launch[0].dtypes)].append(launch)
+    # Which dtype has the most elements can change with the sizes, so the largest launch names its group.
+    largest = [max((seen for seen, _ in group), key=lambda seen: seen.work) for group in groups.values()]
+    named = []
+    for own, group in zip(largest, groups.values(), strict=True):
+        others = [each.dtypes for each in largest if each.dtype == own.dtype]
+        differing = (f"{n}-{d}" for n, d in own.dtypes.items() if any(each.get(n) != d for each in others))
+        dtype = "+".join([own.dtype, *differing])
+        named.append([(replace(seen, dtype=dtype), calls) for seen, calls in group])
+    return named
+
+
+def _choose(launches: list[tuple[SeenLaunch, int]]) -> SeenKey:
+    """Picks the recordings of one key.
+
+    The first, which is timed, is the median launch by total work. The others are the smallest, the largest
+    of each kind, and any that lowers a divisor.
+    """
+    launches = sorted(launches, key=lambda launch: launch[0].work)
+    left = sum(seen.work * calls for seen, calls in launches) / 2
+    middle = next(seen for seen, calls in launches if (left := left - seen.work * calls) <= 0)
+    of_kind = {seen.kind: seen for seen, _ in launches}
+    chosen = [middle, launches[0][0], *of_kind.values()]
+    divisors = Divisors()
+    for seen in chosen:
+        divisors.lower(seen)
+    chosen += [seen for seen, _ in launches if divisors.lower(seen)]
+    calls = sum(calls for _, calls in launches)
+    recordings = list(dict.fromkeys(seen.recording for seen in chosen))
+    return SeenKey(middle.dtype, middle.key, calls, recordings, launches)

@@ -1,0 +1,190 @@
+"""Captures a function in this very process, and checks its results with the winners served."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from nbxtune.capture import capturing
+from nbxtune.capture.campaign_text import AUTO
+from nbxtune.capture.destination import Destination
+from nbxtune.capture.locating import Locator
+from nbxtune.capture.recorder import Recorder
+from nbxtune.capture.seen_launches import SeenKernel
+from nbxtune.correctness import trees
+from nbxtune.correctness.deviation import DEFAULT_TOLERANCE, Expectation, default_tolerance
+from nbxtune.devices import discovery
+from nbxtune.guards.stored_winners import Miss, StoredWinners
+from nbxtune.model.errors import NbxtuneError, UsageError
+from nbxtune.model.events import RunResult
+from nbxtune.model.keys import Key, describe
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.verdicts import Tag
+from nbxtune.serving.notices import say
+from nbxtune.store.entry import Entry
+from nbxtune.store.store import Store
+from nbxtune.torch_adapter.eager import force_eager
+from nbxtune.triton_adapter import intercept, wrappers
+from nbxtune.triton_adapter.configured_launch import repeated_launch
+from nbxtune.triton_adapter.dispatch import Decide, Dispatcher, FirstViable
+
+# Two right results may each be a tolerance, or the unserved step's own deviation, away from the truth.
+_MARGIN = 2
+_NOT_ROUNDING = 0.25
+
+
+class Step:
+    def __init__(
+        self, step: Callable[[], Any], reference: Callable[[], Any] | None, tolerance: float | None
+    ) -> None:
+        self._step, self._reference, self._tolerance = step, reference, tolerance
+        self._expected: list[torch.Tensor] = []
+        self._allowed: list[float] = []
+        """The deviation that each of the results may have."""
+        self._is_interpreted = False
+
+    @property
+    def device(self) -> str:
+        """Where the workers are to run, as `--device` spells it."""
+        return "cpu" if self._is_interpreted else f"cuda:{torch.cuda.current_device()}"
+
+    def capture(self, name: str, file: Path) -> list[SeenKernel]:
+        """Writes the campaign. Raises `UsageError` unless the step's results can judge the winners."""
+        destination, failures = Destination(file, force=False), list[Exception]()
+        with capturing.staging_folder(file) as staging:
+            # A worker's path has no entry for the running script's folder.
+            locator = Locator(sys.path[1:], str(staging.parent))
+            recorder = Recorder(staging, locator, failures.append, auto=True)
+            first = self._run(self._step, recorder.decide)
+            if failures:
+                raise NbxtuneError(
+                    f"Cannot record a launch in {staging.parent}: {failures[0]!r}"
+                ) from failures[0]
+            kernels, lost = capturing.read_staged(staging)
+            if not kernels:
+                raise UsageError(
+                    f"{name} launched no Triton kernel that could be captured, so nothing is tuned."
+                )
+            self._learn_results(name, first, {key.dtype.partition("+")[0] for k in kernels for key in k.keys})
+            capturing.write_campaign(name, destination, file, staging, kernels, lost, AUTO)
+        return kernels
+
+    def drop_what_spoils_it(self, run: RunResult) -> None:
+        """Runs the step with the winners served. If its results are off, adds them one by one to find why."""
+        assert run.store is not None
+        store, tuned = Store(run.store), {result.key for result in run.keys}
+        used: dict[Key, Entry] = {}
+        if not self._problem_when_served(store, (), used):
+            return
+        suspects = [entry for key, entry in used.items() if key in tuned]
+        left_out = set(tuned)
+        if problem := self._problem_when_served(store, left_out, {}):
+            raise NbxtuneError(
+                f"With none of the new winners served, {problem}. Another campaign's entry in {store.root} "
+                "is to blame, or the step is not repeatable."
+            )
+        # A step that raised has not reached all its winners.
+        stored = (store.read(result.device, result.triton, result.key) for result in run.keys)
+        for entry in [
+            *suspects,
+            *(each for each in stored if each and each.is_served and each.key not in used),
+        ]:
+            if problem := self._problem_when_served(store, left_out - {entry.key}, {}):
+                reason = f"with {describe(entry.config)} served, {problem}"
+                store.amend(entry, replace(entry, status="revoked", reason=reason))
+                say(Tag.REVOKED, f"{entry.key}: {reason}.")
+            else:
+                left_out.remove(entry.key)
+
+    def _learn_results(self, name: str, first: list[torch.Tensor], dtypes: Collection[str]) -> None:
+        if not first:
+            raise UsageError(f"{name} returns no tensor. Return its results, so that they can be compared.")
+        # A float32 loss is no more exact than the bfloat16 kernels that led to it.
+        loosest = max(DEFAULT_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+        self._expected = first
+        self._allowed = [
+            self._tolerance
+            or _MARGIN * max(default_tolerance(each.dtype), loosest * each.is_floating_point())
+            for each in first
+        ]
+        if problem := self._problem_with(self._run(self._step, _unserved)):
+            raise UsageError(
+                f"{name} is not repeatable: in a second run, {problem}. "
+                "Have it start from the same inputs, weights and gradients each time."
+            )
+        if self._reference:
+            self._expected = self._run(self._reference, _unserved)
+            deviations = self._deviations(first)
+            if max(deviations) > (self._tolerance or _NOT_ROUNDING):
+                raise UsageError(
+                    f"Before any tuning, {name} is {max(deviations):.2g} away from the reference. "
+                    "Check that both return the same tensors, in the same order."
+                )
+            if self._tolerance is None:
+                self._allowed = [
+                    max(a, _MARGIN * own) for a, own in zip(self._allowed, deviations, strict=True)
+                ]
+
+    def _problem_when_served(self, store: Store, left_out: Collection[Key], used: dict[Key, Entry]) -> str:
+        device = INTERPRETER if self._is_interpreted else discovery.compiled_device_name()
+        winners = StoredWinners(store.root, device, discovery.triton_version())
+
+        def decide(kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
+            found = winners.find(kernel, code, args, kwargs)
+            if isinstance(found, Miss) or found.key in left_out:
+                return FirstViable(kernel, args, kwargs, found.fallback if isinstance(found, Miss) else None)
+            used[found.key] = found
+            return repeated_launch(kernel, args, kwargs, found.config)
+
+        try:
+            return self._problem_with(self._run(self._step, decide))
+        except Exception as error:
+            return f"the step raises {error!r}"
+
+    def _problem_with(self, results: list[torch.Tensor]) -> str:
+        for place, (found, allowed) in enumerate(zip(self._deviations(results), self._allowed, strict=False)):
+            if not found <= allowed:
+                return f"the step's result {place} deviates by {found:.2g}, where {allowed:.2g} is allowed"
+        return ""
+
+    def _deviations(self, results: list[torch.Tensor]) -> list[float]:
+        if [each.shape for each in results] != [each.shape for each in self._expected]:
+            return [math.inf]
+        triples = zip(results, self._expected, self._allowed, strict=True)
+        return [_deviation(found, expected, allowed) for found, expected, allowed in triples]
+
+    def _run(self, function: Callable[[], Any], decide: Decide) -> list[torch.Tensor]:
+        """Returns copies of its results. Every run draws the same random numbers."""
+
+        def noting(kernel: Any, *launch: Any) -> intercept.Handler:
+            self._is_interpreted = wrappers.is_interpreted(kernel)
+            return decide(kernel, *launch)
+
+        outer = intercept.handler
+        intercept.install()
+        intercept.handler = Dispatcher(noting).handle
+        try:
+            cards = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+            with torch.random.fork_rng(cards), force_eager():
+                return [each.detach().clone() for each in trees.tensors(function(), "result").values()]
+        finally:
+            intercept.handler = outer
+            if outer is None:
+                intercept.uninstall()
+
+
+def _unserved(kernel: Any, _code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
+    return FirstViable(kernel, args, kwargs)
+
+
+def _deviation(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+    expected = expected.to(found.device)
+    wide = expected.float() if expected.is_floating_point() and expected.itemsize == 1 else expected
+    return float(Expectation(wide, found, tolerance, None).deviation(found))

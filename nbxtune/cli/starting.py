@@ -1,0 +1,71 @@
+"""The command that writes a campaign to start from."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from nbxtune.cli.outcome import finish, reporting_errors
+from nbxtune.model.errors import UsageError
+from nbxtune.report.screen import Screen
+
+app = typer.Typer()
+
+
+@app.command(epilog="Example: nbxtune init moe --model config.json --tp 8")
+def init(
+    name: Annotated[
+        str, Argument(help="starter, moe, or a bundled campaign such as sr or gemm.")
+    ] = "starter",
+    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path(),
+    model: Annotated[
+        Path | None, Option(metavar="PATH", help="moe: the model's config.json, or its folder.")
+    ] = None,
+    tp: Annotated[int, Option(min=1, metavar="N", help="moe: the ranks that share a layer.")] = 1,
+    ep: Annotated[bool, Option("--ep", help="moe: each rank has whole experts.")] = False,
+    engine: Annotated[str, Option(metavar="NAME", help="moe: vllm or sglang.")] = "vllm",
+    source: Annotated[
+        Path | None, Option(metavar="DIR", help="moe: the engine's source. [default: the installed one]")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FORMAT", help="moe: such as bf16 or fp8_block. [default: the model's]")
+    ] = None,
+    shared_expert: Annotated[
+        bool | None, Option(help="moe: whether it runs among the others. [default: as in the engine]")
+    ] = None,
+    routing: Annotated[
+        str, Option(metavar="HOW", help="moe: uniform, skewed, or a JSON file of the experts' loads.")
+    ] = "uniform",
+    batch_sizes: Annotated[
+        str | None, Option(metavar="LIST", help="moe: such as 1,16,256. [default: 18, up to 4096]")
+    ] = None,
+    max_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="moe: the largest batch that is proven.")
+    ] = 16384,
+) -> None:
+    """Write a campaign to start from. Nothing is overwritten."""
+    from nbxtune.campaign import scaffold
+
+    with reporting_errors(False):
+        name, notes = name.removesuffix(".yaml"), []
+        if (name == scaffold.MOE) != (model is not None):
+            raise UsageError("`moe` and --model go together, as in: nbxtune init moe --model config.json")
+        if model is None:
+            contents = scaffold.contents_of(name)
+        else:
+            from nbxtune.moe import recipe
+
+            made = recipe.make(
+                recipe.Options(
+                    model, tp, ep, engine, source, weights, shared_expert, routing, batch_sizes, max_tokens
+                )
+            )
+            contents, notes = made.files, made.notes
+        files = scaffold.write(contents, out.expanduser())
+        for line in (f"Wrote {', '.join(map(str, files))}.", *notes):
+            Screen(sys.stdout).line(line)
+        Screen(sys.stdout).line(f"Next: nbxtune sweep {shlex.quote(str(files[0]))}")
+    finish(0, None)

@@ -1,0 +1,79 @@
+"""Runs a reference, and collects all that it produces: its result, the inputs it changes, and gradients."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy
+import torch
+
+from nbxtune.correctness import bitwise, trees
+from nbxtune.correctness.allocations import FillEmpty
+from nbxtune.correctness.guarded_inputs import Gradients, GuardedInputs
+from nbxtune.correctness.poison import NOT_A_NUMBER
+
+Reference: TypeAlias = Callable[[dict[str, Any]], Any]
+
+
+@dataclass
+class Answers:
+    values: dict[str, Any]
+    """By name: `result`, `result[1]`, `x` for an input that was changed, `x.grad`."""
+    written: list[str]
+    """The inputs that the reference changed."""
+    optional: set[str]
+    """Gradients, which a call may compute without autograd and return instead."""
+    padding: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Marks the elements that the reference allocated and never wrote."""
+
+
+def answers_of(reference: Reference, arena: GuardedInputs, *, widened: bool) -> Answers:
+    """Runs the reference on a copy of the inputs, which is in fp64 if `widened`."""
+    inputs = arena.copied(widened=widened)
+    # Listed first, so that the reference cannot hide a tensor by changing a container.
+    given, originals = trees.tensors(inputs), trees.tensors(arena.originals)
+    gradients = Gradients(inputs)
+    with FillEmpty(NOT_A_NUMBER) as allocations:
+        values = named_values(reference(inputs))
+    suspects = _holding_poison(values) if allocations.count else {}
+    written = [name for name, after in given.items() if not bitwise.same_bits(after, originals[name])]
+    values |= {name: given[name] for name in written}
+    answers = Answers(values | gradients.new(), written, set(gradients.new() if values else ()))
+    if suspects:
+        # A NaN or a -1 may be the true answer. It is padding if it changes with the fill.
+        with FillEmpty(0):
+            again = named_values(reference(arena.copied(widened=widened)))
+        for name, is_poison in suspects.items():
+            if (padding := is_poison & ~_is_poison(again[name])).any():
+                answers.padding[name] = padding
+                answers.values[name] = torch.where(padding, again[name], values[name]).detach()
+    return answers
+
+
+def named_values(result: Any) -> dict[str, Any]:
+    """Flattens a result. Numbers become tensors, and complex tensors become pairs of reals."""
+    values = {}
+    for name, leaf in trees.leaves(result, "result"):
+        if isinstance(leaf, numbers.Real):
+            # This makes a Python float an fp32 tensor, which is what it has usually been read from.
+            values[name] = torch.tensor(leaf)
+        elif isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biuf":
+            values[name] = torch.tensor(leaf.copy())
+        elif isinstance(leaf, torch.Tensor) and leaf.is_complex():
+            values[name] = torch.view_as_real(leaf.resolve_conj())
+        elif leaf is not None:
+            values[name] = leaf
+    return values
+
+
+def _holding_poison(values: dict[str, Any]) -> dict[str, torch.Tensor]:
+    marks = {name: _is_poison(value) for name, value in values.items() if isinstance(value, torch.Tensor)}
+    return {name: mark for name, mark in marks.items() if mark.any()}
+
+
+def _is_poison(tensor: torch.Tensor) -> torch.Tensor:
+    # A NaN stays one through arithmetic and casts, but its bits may change.
+    return tensor.isnan() if tensor.is_floating_point() else bitwise.holds_byte(tensor, NOT_A_NUMBER)

@@ -1,0 +1,127 @@
+"""Runs a call on guarded inputs, and checks its result, its inputs and the memory around them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from nbxtune.correctness import bitwise, trees
+from nbxtune.correctness.allocations import Allocations
+from nbxtune.correctness.first_correct import FirstCorrectResult
+from nbxtune.correctness.guarded_inputs import GuardedInputs, is_widened
+from nbxtune.correctness.oracles import Judgement, Oracle
+from nbxtune.correctness.poison import MARGIN_BYTES, Poison, as_bytes
+from nbxtune.model.verdicts import Cause, Exclusion, Verdict
+
+
+def checker_bytes(inputs: Iterable[tuple[int, torch.dtype]], output_elements: int) -> int:
+    """Estimates the memory that checking needs, for inputs of these element counts and dtypes."""
+    # Each input is held three times: for the call, untouched, and for the reference.
+    held = sum(n * (2 * dtype.itemsize + (8 if is_widened(dtype) else dtype.itemsize)) for n, dtype in inputs)
+    # Each output is held in fp64, as fp32 values and weights, and as the first correct result.
+    # Its errors are computed a piece at a time.
+    return held + 20 * output_elements + 8 * min(output_elements, bitwise.PIECE_ELEMENTS) + 4 * MARGIN_BYTES
+
+
+def blank_inputs(inputs: dict[str, Any], made_under: Allocations, poison: int) -> list[str]:
+    """Names the inputs that were allocated and never filled, which are outputs and workspaces."""
+    return [
+        name
+        for name, tensor in trees.tensors(inputs).items()
+        if tensor.untyped_storage().data_ptr() in made_under.unfilled
+        and all(bound == poison for bound in as_bytes(tensor.untyped_storage()).aminmax())
+    ]
+
+
+class Checker:
+    def __init__(
+        self, arena: GuardedInputs, oracle: Oracle, blank_poison: int | None, *, single_use: bool = False
+    ) -> None:
+        """`blank_poison` is the byte in the inputs that were never filled.
+
+        Unless it is for a `single_use`, the checker keeps the first correct result, to recognise repeats.
+        """
+        self._single_use = single_use
+        self.arena = arena
+        self._oracle = oracle
+        self._written = {name: t for name, t in trees.tensors(arena.inputs).items() if name in oracle.written}
+        self._blank_poisons = set() if blank_poison is None else {blank_poison}
+        self._undo_allowed = arena.restorer(oracle.written, oracle.free)
+        self._undo_seen = arena.restorer(oracle.written, ())
+        self._seen_changed: set[str] = set()
+        self._first_correct: FirstCorrectResult | None = None
+        self.repeats_agree = True
+
+    @property
+    def inputs_change(self) -> bool:
+        return bool(self._undo_seen)
+
+    def restore(self) -> None:
+        """Restores the inputs that calls are known to change, cheaply enough to do before each sample."""
+        for target, source in self._undo_seen:
+            target.copy_(source)
+
+    def note_changes(self) -> None:
+        """Makes `restore` cover what the last call changed."""
+        if not self._seen_changed.issuperset(changed := self.arena.changed_inputs()):
+            self._seen_changed.update(changed)
+            self._undo_seen = self.arena.restorer(self._oracle.written, self._seen_changed)
+
+    def check(
+        self, call: Callable[[Allocations], Any], wait: Callable[[], object], poison: Poison
+    ) -> Judgement:
+        """`call` runs the host code inside the `Allocations` that it gets. `wait` waits for the device."""
+        self.arena.poison(poison)
+        allocations = Allocations(None, poison.in_allocations, guard=True)
+        self.arena.gradients.reset()
+        result = call(allocations)
+        outputs = dict(trees.leaves(result, "result")) | self._written | self.arena.gradients.new()
+        differs = self._differences_from_a_repeat(outputs, allocations)
+        wait()
+        if self._first_correct and differs is not None and not differs:
+            return self._first_correct.judgement
+        allocations.check_margins()
+        judgement = self._judge(result, outputs, poison)
+        if self._oracle.free:
+            self.note_changes()
+        for target, source in self._undo_allowed:
+            target.copy_(source)
+        if forbidden := self._forbidden_write(allocations):
+            self.arena.restore()
+            return Judgement(math.inf, judgement.tolerance, forbidden)
+        return judgement
+
+    def _forbidden_write(self, allocations: Allocations) -> Exclusion | None:
+        place = allocations.damaged()
+        if place is None and not self.arena.is_intact():
+            place = self.arena.damaged_margin()
+            if place is None and (changed := self.arena.changed_inputs()):
+                detail = f"{', '.join(changed)} changed where the reference changes nothing"
+                return Exclusion(Verdict.SCREEN, Cause.INPUT_CHANGED, detail)
+            place = place or "far from any input"
+        return Exclusion(Verdict.SCREEN, Cause.STRAY_WRITE, place) if place else None
+
+    def _differences_from_a_repeat(
+        self, outputs: dict[str, Any], allocations: Allocations
+    ) -> torch.Tensor | None:
+        """Queues one comparison for the usual case: the same bits as before, and no other memory changed."""
+        if (
+            not self._first_correct
+            or self._undo_allowed
+            or (pairs := self._first_correct.paired_with(outputs)) is None
+        ):
+            return None
+        return bitwise.any_differ([self.arena.words, *pairs, *allocations.margins()])
+
+    def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
+        if self._first_correct:
+            if self._first_correct.is_repeated_by(outputs):
+                return self._first_correct.judgement
+            self.repeats_agree = False
+        judgement = self._oracle.judge(result, {poison.in_allocations, *self._blank_poisons})
+        if not (self._first_correct or judgement.exclusion or self._single_use):
+            self._first_correct = FirstCorrectResult(outputs, judgement)
+        return judgement

@@ -1,0 +1,56 @@
+"""Makes the inputs that a campaign declares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from nbxtune.model.dtypes import DTYPES
+from nbxtune.model.keys import Value
+from nbxtune.model.spec import TensorInput
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
+    return dtype
+
+
+def make_declared(declared: Mapping[str, TensorInput | Value], device: torch.device) -> dict[str, Any]:
+    return {
+        name: _make(spec, device) if isinstance(spec, TensorInput) else spec
+        for name, spec in declared.items()
+    }
+
+
+def declared_sizes(declared: Mapping[str, TensorInput | Value]) -> list[tuple[int, torch.dtype]]:
+    """Returns each tensor's element count and dtype, without making it."""
+    tensors = [spec for spec in declared.values() if isinstance(spec, TensorInput)]
+    return [(math.prod(spec.shape), torch_dtype(spec.dtype)) for spec in tensors]
+
+
+def _make(spec: TensorInput, device: torch.device) -> torch.Tensor:
+    order = list(range(len(spec.shape)))
+    if spec.layout == "channels_last":
+        order = [0, *order[2:], 1]
+    elif spec.layout == "transposed":
+        order[-2:] = order[:-3:-1]
+    in_memory = _filled(spec, [spec.shape[axis] for axis in order], device)
+    return in_memory.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _filled(spec: TensorInput, shape: list[int], device: torch.device) -> torch.Tensor:
+    dtype = torch_dtype(spec.dtype)
+    if spec.fill == "empty":
+        return torch.empty(shape, dtype=dtype, device=device)
+    if spec.fill in ("zeros", "ones"):
+        return torch.full(shape, int(spec.fill == "ones"), dtype=dtype, device=device)
+    if spec.randint is not None:
+        wide_enough = dtype if not dtype.is_floating_point else torch.int32
+        return torch.randint(*spec.randint, shape, dtype=wide_enough, device=device).to(dtype)
+    # torch draws in no format narrower than 16 bits.
+    drawn_as = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
+    draw = torch.randn if spec.fill == "normal" else torch.rand
+    return draw(shape, dtype=drawn_as, device=device).to(dtype)

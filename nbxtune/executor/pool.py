@@ -1,0 +1,76 @@
+"""A pool of worker processes that takes calls in order of priority."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbxtune.executor.interface import Node, NoWorkersError, Worker, WorkerContext
+
+# Triton's compiler leaks a little with each binary, so a worker is replaced after this many calls.
+_CALLS_PER_WORKER = 250
+
+
+@dataclass(eq=False)
+class Job:
+    function: Callable[[Any], Any]
+    """Takes the worker's state."""
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    """What the function returned, or the exception that ended the call."""
+    has_started: bool = False
+
+
+class ProcessPool:
+    def __init__(self, node: Node, size: int, make_state: Callable[[WorkerContext], Any]) -> None:
+        self.size = size
+        self.unfinished = 0
+        self._spawn = functools.partial(node.spawn, make_state)
+        self._queue: asyncio.PriorityQueue[tuple[tuple[float, ...], int, Job]] = asyncio.PriorityQueue()
+        self._arrivals = itertools.count()
+
+    def submit(self, function: Callable[[Any], Any], priority: tuple[float, ...]) -> Job:
+        """The lowest priority goes first."""
+        self.unfinished += 1
+        self.hurry(job := Job(function), priority)
+        return job
+
+    def hurry(self, job: Job, priority: tuple[float, ...]) -> None:
+        """Gives a job this priority, if that is sooner than the one it has."""
+        if not job.has_started:
+            self._queue.put_nowait((priority, next(self._arrivals), job))
+
+    async def run(self) -> None:
+        """Works through the jobs until it is cancelled."""
+        await asyncio.gather(*(self._keep_one_worker() for _ in range(self.size)))
+
+    async def _keep_one_worker(self) -> None:
+        while True:
+            try:
+                worker = await self._spawn()
+                await self._use(worker)
+                await worker.end()
+            except (NoWorkersError, OSError) as error:
+                self._finish(await self._next_job(), error)
+
+    async def _use(self, worker: Worker[Any]) -> None:
+        for _ in range(_CALLS_PER_WORKER):
+            job = await self._next_job()
+            try:
+                self._finish(job, await worker.call(job.function))
+            except Exception as error:
+                return self._finish(job, error)
+        return None
+
+    async def _next_job(self) -> Job:
+        while (job := (await self._queue.get())[2]).has_started:
+            pass
+        job.has_started = True
+        return job
+
+    def _finish(self, job: Job, result: object) -> None:
+        self.unfinished -= 1
+        job.result.set_result(result)

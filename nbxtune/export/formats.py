@@ -1,0 +1,83 @@
+"""The table of export formats.
+
+To add one, write a module with a function `export(request: Request) -> Exported`, and give it a row here.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nbxtune.model.launch_grid import LAUNCH_GRID, NEEDS_INFERRED_GRID
+from nbxtune.store.entry import Entry
+from nbxtune.store.store import Store
+
+
+@dataclass(frozen=True)
+class Request:
+    store: Store
+    entries: Sequence[Entry]
+    """Sorted by device, Triton and key."""
+    out: Path | None
+    """The file or the folder that `--out` names."""
+    version: str
+    """nbxtune's own."""
+    format: str = ""
+    kernel: str | None = None
+    """The name or pattern that the entries were chosen by."""
+    runs: Path | None = None
+    """Where the journals are that hold the times of the configs which lost."""
+    within: float = 0.0
+    """The share by which a short list may be slower than the best config."""
+    any_config: bool = False
+    """Whether a short list may have configs from outside the author's own."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What a format made of the entries. The command writes it."""
+
+    files: dict[Path | None, str]
+    """Each file's text, by its path. None stands for standard output."""
+    left_out: list[tuple[Entry, str]] = field(default_factory=list)
+    """The entries that the format cannot express, each with the reason."""
+    warnings: list[tuple[Entry, str]] = field(default_factory=list)
+    """Entries that were exported, each with something that its user has to know."""
+    notes: list[str] = field(default_factory=list)
+    """Lines for standard output, after the files are written."""
+
+
+@dataclass(frozen=True)
+class Format:
+    module: str
+    """It is imported only when it is used, so that the command starts quickly."""
+    suffixes: tuple[str, ...] = ()
+    """Besides the format's name, these suffixes of `--out` choose it."""
+    is_folder: bool = False
+    takes_unserved: bool = False
+    """Whether it is given the stale and the revoked entries too."""
+    removes_earlier: bool = False
+    """Whether it has work to do even with no entries: to take back what it has exported before."""
+
+    def export(self, request: Request) -> Exported:
+        """A format that a program launches from cannot carry an inferred launch grid."""
+        left_out = [] if self.takes_unserved else [e for e in request.entries if LAUNCH_GRID in e.config]
+        entries = [entry for entry in request.entries if entry not in left_out]
+        exported = Exported({})
+        if entries or not left_out:
+            exported = importlib.import_module(self.module).export(replace(request, entries=entries))
+        return replace(exported, left_out=[*exported.left_out, *((e, NEEDS_INFERRED_GRID) for e in left_out)])
+
+
+# The first is the default.
+FORMATS = {
+    "csv": Format("nbxtune.export.csv", takes_unserved=True),
+    "python": Format("nbxtune.export.python", suffixes=("py",)),
+    "nbxtensor": Format("nbxtune.export.nbxtensor.export", is_folder=True),
+    "vllm": Format("nbxtune.export.moe_tables", is_folder=True),
+    "sglang": Format("nbxtune.export.moe_tables", is_folder=True),
+    "triton-cache": Format("nbxtune.export.triton_cache.export", takes_unserved=True, removes_earlier=True),
+    "autotune": Format("nbxtune.export.autotune.export"),
+}

@@ -1,0 +1,1 @@
+"""Exports the winners of neurobrix's own kernels, in the format that its engine loads."""

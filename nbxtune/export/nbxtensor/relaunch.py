@@ -1,0 +1,66 @@
+"""Launches a stored winner once more, to measure what nbxtensor's format needs and an entry lacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbxtune.correctness import trees
+from nbxtune.export.relaunching import NotExportableError
+from nbxtune.guards.launches import final_arguments
+from nbxtune.model.dtypes import dtype_name
+from nbxtune.model.keys import Config
+from nbxtune.model.spec import Problem
+from nbxtune.triton_adapter import wrappers
+from nbxtune.triton_adapter.config_override import ConfigOverride
+from nbxtune.triton_adapter.tracing import default_options
+from nbxtune.user_code.kernel_code import KernelCode
+
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+@dataclass(frozen=True)
+class Relaunch:
+    key: tuple[Any, ...]
+    """As neurobrix spells it: the tuner's key values, then each tensor's dtype."""
+    config: dict[str, Any]
+    deviation: float
+    """The largest error over the reference's largest magnitude."""
+
+
+def relaunch(
+    code: KernelCode, tuner: Any, config: Config, problem: Problem, device: torch.device
+) -> Relaunch:
+    inputs = code.inputs(problem, device)
+    wide = trees.map_tensors(
+        lambda x: x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True), inputs
+    )
+    values = code.values_for_launch(config, inputs)
+    launches = []
+
+    def see(kernel: Any, _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        if wrappers.python_function(kernel) is code.function:
+            launches.append(default_options(kernel) | final_arguments(kernel, args, kwargs, values))
+
+    with ConfigOverride(code.function, values, code.others, on_launch=see):
+        result = code.host_call(config, inputs)()
+    if len(launches) != 1:
+        raise NotExportableError("its call does not launch the kernel exactly once")
+    expected = code.run_reference(wide)
+    if not (isinstance(result, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        raise NotExportableError("its call does not return one tensor")
+    (launch,) = launches
+    tensors = [launch[name] for name in tuner.arg_names if isinstance(launch.get(name), torch.Tensor)]
+    key = (*(launch[name] for name in tuner.keys), *(dtype_name(tensor.dtype) for tensor in tensors))
+    deviation = (result.double() - expected).abs().max() / expected.abs().max()
+    return Relaunch(key, _as_launched(tuner, config, launch), float(deviation))
+
+
+def _as_launched(tuner: Any, config: Config, launch: dict[str, Any]) -> dict[str, Any]:
+    """Returns every value that neurobrix's tuner sets, whether the campaign tuned it or not."""
+    names = dict.fromkeys(name for live in tuner.configs for name in live.kwargs)
+    if foreign := config.keys() - {*names, *_OPTIONS}:
+        raise NotExportableError(f"neurobrix's tuner does not set {', '.join(sorted(foreign))}")
+    return {"kwargs": {name: launch[name] for name in names}, **{name: launch.get(name) for name in _OPTIONS}}

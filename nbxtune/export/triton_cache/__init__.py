@@ -1,0 +1,1 @@
+"""Fills Triton's own caches, so that a program starts tuned and compiled without nbxtune."""

@@ -1,0 +1,239 @@
+"""Reads from a launch the things that guards compare: its signature, its sizes and its own tile values."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import math
+import numbers
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import triton.language as tl
+
+from nbxtune.guards.parameter_uses import uses_of
+from nbxtune.model.dtypes import dtype_name
+from nbxtune.model.keys import Config, Shape
+from nbxtune.model.overlaps import distance_if_shared
+from nbxtune.model.signature import UNALIGNED, Caller, LaunchSignature, key_value
+from nbxtune.triton_adapter import intercept, wrappers
+from nbxtune.triton_adapter.config_values import stored_config
+from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
+from nbxtune.triton_adapter.fingerprint import fingerprint
+
+ALIGNMENT = 16
+_NUMBERS = frozenset({int, float, bool})
+_INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool"}
+_IN_A_KEY = (numbers.Real, str, type(None), enum.Enum, tl.dtype)
+
+
+def final_arguments(
+    kernel: Any, args: Any, kwargs: dict[str, Any], values: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the arguments that the `@triton.jit` function would get with this config. Launches nothing."""
+    dry_run = ConfiguredLaunch(values, lambda _, *launch: wrappers.by_name(*launch), only_looking=True)
+    arguments: dict[str, Any] = dry_run(intercept.stock_run(kernel), kernel, args, kwargs)
+    return arguments
+
+
+def signature_of(kernel: Any, caller: Caller, arguments: Mapping[str, Any]) -> LaunchSignature:
+    """Describes each tensor's dtype and layout, and the value of each constexpr and launch option."""
+    function = wrappers.python_function(kernel)
+    variables = _variables(function)
+    described = {}
+    for name, value in arguments.items():
+        if type(value) in _NUMBERS:
+            if name not in variables:
+                described[name] = str(value)
+        elif name not in variables or is_tensor(value) or not _is_number(value):
+            described[name] = _describe(value, name not in variables)
+    return LaunchSignature(function.__name__, caller, described)
+
+
+def shapes_of(arguments: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {
+        name: list(value.shape)
+        for name, value in arguments.items()
+        if type(value) not in _NUMBERS and (is_tensor(value) or is_descriptor(value))
+    }
+
+
+def integers_of(arguments: Mapping[str, Any], signature: LaunchSignature) -> dict[str, int]:
+    """Returns the integer arguments whose values are not part of the signature."""
+    return {name: v for name, v in arguments.items() if type(v) is int and name not in signature.arguments}
+
+
+def flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces each tuple with its items, named like `sizes[0]`, and each descriptor with its tensor."""
+    flat: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, tuple):
+            flat |= flattened({f"{name}[{index}]": item for index, item in enumerate(value)})
+        else:
+            flat[name] = getattr(value, "base", value)
+    return flat
+
+
+def parameter_of(flat_name: str) -> str:
+    return flat_name.partition("[")[0]
+
+
+def flat_tensors(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flattened(arguments).items() if is_tensor(value)}
+
+
+def strides_of(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Names every stride, as in `x.stride(0)`."""
+    tensors = flat_tensors(arguments).items()
+    return {
+        f"{name}.stride({axis})": size for name, each in tensors for axis, size in enumerate(each.stride())
+    }
+
+
+def limited_integers(function: Any, arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the run-time integers and booleans that reach an address, a mask, a loop bound or a branch."""
+    variables = _variables(function)
+    uses = uses_of(function, frozenset(name for name in variables if arguments.get(name, 0) is None))
+    given = {name: value for name, value in arguments.items() if name in variables and not uses.is_free(name)}
+    return {name: int(value) for name, value in flattened(given).items() if isinstance(value, int)}
+
+
+def overlaps_of(function: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Says which tensors share memory. A pair that the kernel only reads cannot change its result."""
+    tensors, found = flat_tensors(arguments), []
+    # Keywords come in any order, and the words must not depend on that.
+    for one, other in itertools.combinations(sorted(tensors), 2):
+        distance = distance_if_shared(tensors[one], tensors[other])
+        if distance is not None and uses_of(function).written & {parameter_of(one), parameter_of(other)}:
+            first, second = (one, other) if distance >= 0 else (other, one)
+            place = f"{abs(distance)} bytes into" if distance else "at the start of"
+            found.append(f"{second} lies {place} {first}")
+    return tuple(found)
+
+
+def is_authors_config(kernel: Any, args: Any, kwargs: dict[str, Any], config: Config) -> bool:
+    """Tells whether the author's list or host code gives the kernel's parameters these very values.
+
+    Launch options are left out, since they change nothing that the kernel's code can see.
+    """
+    parameters = wrappers.parameters_of(wrappers.python_function(kernel))
+    passed, listed = own_values(kernel, args, kwargs, config), [Config()]
+    if tuner := wrappers.autotuner(kernel):
+        chosen = wrappers.own_config_for(tuner, args, wrappers.at_autotuner(kernel, args, kwargs), config)
+        config, listed = stored_config(chosen) | config, [stored_config(each) for each in tuner.configs]
+    values = {name: value for name, value in config.items() if name in parameters}
+    return any(values.items() <= (passed | each).items() for each in listed)
+
+
+def own_values(kernel: Any, args: Any, kwargs: Mapping[str, Any], tuned: Collection[str]) -> Config:
+    """Returns what the host code passes for the tuned parameters.
+
+    Launch options such as `num_warps` are left out, since no grid or buffer is sized by them.
+    """
+    parameters = wrappers.parameters_of(wrappers.python_function(kernel))
+    given = wrappers.by_name(kernel, args, kwargs)
+    return {name: key_value(v) for name, v in given.items() if name in tuned and name in parameters}
+
+
+def beside_config(
+    kernel: Any, args: Any, kwargs: dict[str, Any], config: Config, signature: LaunchSignature
+) -> tuple[tuple[str, ...], bool]:
+    """Returns the options and autotuned values that `config` does not set, and if a `pre_hook` runs."""
+    parameters = wrappers.parameters_of(wrappers.python_function(kernel))
+    tuner = wrappers.autotuner(kernel)
+    live = tuner and wrappers.own_config_for(tuner, args, wrappers.at_autotuner(kernel, args, kwargs), config)
+    names = (name for name in signature.arguments if name not in parameters or (live and name in live.kwargs))
+    return tuple(names), bool(live and live.pre_hook)
+
+
+def own_key(kernel: Any, named: Mapping[str, Any]) -> tuple[str, Shape]:
+    """Returns a launch's dtype, and the values of its autotuner's `key`, or else of its constexprs."""
+    tuner = wrappers.autotuner(kernel)
+    names = tuner.keys if tuner else constants_of(kernel)
+    shape = {
+        name: key_value(named[name])
+        for name in names
+        if name in named and name not in ("dtype", "device") and isinstance(named[name], _IN_A_KEY)
+    }
+    return _data_dtype(named), shape
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """Yields the tensors in an argument, which may be a tuple or a descriptor."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif is_tensor(tensor := value.base if is_descriptor(value) else value):
+        yield tensor
+
+
+def _data_dtype(named: Mapping[str, Any]) -> str:
+    """Returns the dtype with the most elements, or the first of those. Likely indices and masks come last."""
+    elements: Counter[str] = Counter()
+    for tensor in tensors_in(list(named.values())):
+        elements[spell_dtype(tensor.dtype)] += math.prod(tensor.shape)
+    return max(elements, key=lambda dtype: (dtype not in _INDEX_DTYPES, elements[dtype]), default="fp32")
+
+
+@functools.cache
+def spell_dtype(dtype: Any) -> str:
+    return dtype_name(dtype) or str(dtype).removeprefix("torch.")
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "data_ptr") and hasattr(value, "stride")
+
+
+def is_descriptor(value: Any) -> bool:
+    return hasattr(value, "block_shape") and is_tensor(getattr(value, "base", None))
+
+
+def constants_of(kernel: Any) -> list[str]:
+    function = wrappers.python_function(kernel)
+    return [name for name in wrappers.parameters_of(function) if name not in _variables(function)]
+
+
+@functools.cache
+def _variables(function: Any) -> frozenset[str]:
+    """Returns the parameters that are not constexprs."""
+    parameters = wrappers.parameters_of(function).items()
+    return frozenset(name for name, each in parameters if "constexpr" not in str(each.annotation))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _describe(value: Any, is_constant: bool) -> str:
+    if is_tensor(value):
+        remark = UNALIGNED if value.data_ptr() % ALIGNMENT else ""
+        return f"{spell_dtype(value.dtype)} {_layout(value)}{remark}"
+    if is_descriptor(value):
+        return f"a descriptor of {_describe(value.base, False)}"
+    if isinstance(value, tl.constexpr):
+        return _describe(value.value, True)
+    if isinstance(value, tuple | list):
+        return f"({', '.join(_describe(item, is_constant) for item in value)})"
+    if _is_number(value):
+        return str(value) if is_constant else "a number"
+    return str(value) if isinstance(value, _IN_A_KEY) else f"{type(value).__name__} {fingerprint(value)}"
+
+
+def _layout(tensor: Any) -> str:
+    """Describes a tensor's strides in words that do not depend on its size, such as "2-d with axes 1, 0".
+
+    An axis of one element is left out, since its stride is never used.
+    """
+    rank = len(tensor.shape)
+    if hasattr(tensor, "is_contiguous") and tensor.is_contiguous():
+        return f"{rank}-d contiguous"
+    axes = [(tensor.stride(axis), axis) for axis in range(rank) if tensor.shape[axis] > 1]
+    words, dense_stride = [], 1
+    for stride, axis in sorted(axes, key=lambda pair: (pair[0], -pair[1])):
+        words.append(f"{axis}{' (broadcast)' if not stride else '' if stride == dense_stride else ' (gaps)'}")
+        dense_stride = stride * tensor.shape[axis] or dense_stride
+    words.reverse()
+    is_contiguous = 0 in tensor.shape or words == [str(axis) for _, axis in axes]
+    return f"{rank}-d {'contiguous' if is_contiguous else 'with axes ' + ', '.join(words)}"

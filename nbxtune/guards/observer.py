@@ -1,0 +1,116 @@
+"""Describes the launches that one call of a proof makes, so that guards can be derived from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from nbxtune.guards.launches import (
+    beside_config,
+    final_arguments,
+    integers_of,
+    is_authors_config,
+    is_tensor,
+    limited_integers,
+    overlaps_of,
+    own_values,
+    parameter_of,
+    shapes_of,
+    signature_of,
+    strides_of,
+)
+from nbxtune.guards.parameter_uses import uses_of
+from nbxtune.model import signature
+from nbxtune.model.expressions import ExpressionError
+from nbxtune.model.guards import ProvenLaunch
+from nbxtune.model.keys import Config, Shape
+from nbxtune.model.signature import Caller, LaunchSignature
+from nbxtune.model.spec import KernelSpec
+from nbxtune.triton_adapter import wrappers
+from nbxtune.triton_adapter.launch_grid import fixed_grid
+
+
+@dataclass
+class LaunchObserver:
+    """Collects in `seen` a description of each launch of the tuned kernel."""
+
+    spec: KernelSpec
+    function: Any
+    """The Python function of the tuned kernel. None if the host function takes a `config` parameter."""
+    shape: Shape
+    inputs: dict[str, Any]
+    values: Config
+    """The config that the tuned kernel is launched with."""
+    caller_of: Callable[[CodeType], Caller]
+    seen: list[ProvenLaunch] = field(default_factory=list)
+
+    def see(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> None:
+        """Records one launch. `code` is that of the function that made it."""
+        caller, function = self.caller_of(code), wrappers.python_function(kernel)
+        if self.function is None:
+            self.seen.append(ProvenLaunch(LaunchSignature(function.__name__, caller, {})))
+        elif function is self.function:
+            self.seen.append(self._describe(kernel, caller, args, kwargs))
+
+    def _describe(self, kernel: Any, caller: Caller, args: Any, kwargs: dict[str, Any]) -> ProvenLaunch:
+        final = final_arguments(kernel, args, kwargs, self.values)
+        named = wrappers.by_name(kernel, args, wrappers.at_autotuner(kernel, args, kwargs))
+        described = signature_of(kernel, caller, final).without(self.values)
+        own = own_values(kernel, args, kwargs, self.values)
+        untuned, pre_hook = beside_config(kernel, args, kwargs, self.values, described)
+        limited, strides = limited_integers(self.function, final), strides_of(final)
+        return ProvenLaunch(
+            described,
+            self._readers(named),
+            shapes_of(final),
+            {name: value for name, value in integers_of(final, described).items() if name in limited},
+            self.shape,
+            own,
+            fixed_grid(kwargs.get("grid"), final, self.values) if own else None,
+            untuned,
+            pre_hook,
+            overlaps_of(self.function, final),
+            is_authors_config(kernel, args, kwargs, self.values),
+            limited,
+            {
+                name: tuple(stride for stride, size in strides.items() if size == value)
+                for name, value in limited.items()
+                if parameter_of(name) not in uses_of(self.function).in_bounds
+            },
+        )
+
+    def _readers(self, named: Mapping[str, Any]) -> dict[str, str]:
+        """Finds for each of the shape's names an expression that reads it from the launch's arguments."""
+        spec = self.spec
+        readers = {name: text for name in self.shape if (text := next(self._ways_to_read(name, named), ""))}
+        for name in spec.key_readers.keys() - readers.keys():
+            spec.source.fail(
+                f"`key` reads {name} as `{spec.key_readers[name]}`, which is not {self.shape[name]} in the "
+                f"launch of {spec.kernel}. Write it in terms of the kernel's parameters: "
+                f"{', '.join(wrappers.parameters_of(self.function))}."
+            )
+        return readers
+
+    def _ways_to_read(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
+        """Yields the expressions that give this size in this launch, such as `M` or `a.shape[0]`."""
+        written = self.spec.key_readers.get(name)
+        for text in [written] if written else [name, *self._dimensions(name, named), name.upper()]:
+            try:
+                if signature.read(text, named) == self.shape[name]:
+                    yield text
+            except ExpressionError:
+                continue
+
+    def _dimensions(self, name: str, named: Mapping[str, Any]) -> Iterator[str]:
+        """Yields `x.shape[i]` for each argument that is an input whose dimension `i` has this name."""
+        for input_name, axis in self.spec.size_sources.get(name, ()):
+            declared = self.inputs[input_name]
+            for parameter, value in named.items():
+                if is_tensor(value) and _view_of(value) == _view_of(declared):
+                    yield f"{parameter}.shape[{axis}]"
+
+
+def _view_of(tensor: Any) -> tuple[object, ...]:
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride()

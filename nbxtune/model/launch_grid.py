@@ -1,0 +1,61 @@
+"""Formulas that make a launch grid follow a config's tiles, where the host code computed it for its own.
+
+They are kept in the config, under the name `grid`, as text such as `cdiv(M, BLOCK) = cdiv(N, BLOCK); *`.
+Semicolons part the axes. An axis lists every formula that fitted its launches, or has `*` to stay as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbxtune.model.expressions import Expression, ExpressionError
+from nbxtune.model.keys import Config
+
+LAUNCH_GRID = "grid"
+"""Triton takes the launch grid under this keyword, so no kernel has a parameter of that name."""
+
+NEEDS_INFERRED_GRID = "its winner needs an inferred launch grid, which only `run` and `serve` supply"
+
+
+class UnknownGridError(ValueError):
+    """The formulas cannot say what a launch's grid is. The message is the reason."""
+
+
+def spell(axes: Sequence[Sequence[str]]) -> str:
+    return "; ".join(" = ".join(formulas) or "*" for formulas in axes)
+
+
+def with_formulas(config: Config, default: Config, formulas: str, tiles: Sequence[str]) -> Config:
+    """Adds the formulas to a config if it changes one of the `tiles` that they are for."""
+    is_changed = any(config.get(name, default[name]) != default[name] for name in tiles)
+    return {**config, LAUNCH_GRID: formulas} if is_changed else config
+
+
+def follow(
+    config: Mapping[str, Any], own_grid: Sequence[int], arguments: Mapping[str, Any]
+) -> tuple[int, ...]:
+    """Returns the grid for a config, given the grid and the arguments that the host code launches with."""
+    axes = _parse(config[LAUNCH_GRID])
+    if len(axes) != len(own_grid):
+        raise UnknownGridError(f"its launch grid has {len(own_grid)} axes, and was proven with {len(axes)}")
+    changed, grid = {**arguments, **config}, []
+    try:
+        for formulas, own in zip(axes, map(int, own_grid), strict=True):
+            if other := next((each for each in formulas if each.evaluate(arguments) != own), None):
+                raise UnknownGridError(f"its launch grid has {own} programs where {other} was proven")
+            size, *others = {each.evaluate(changed) for each in formulas} or {own}
+            if others:
+                choices = " or ".join(map(str, formulas))
+                raise UnknownGridError(f"its launch grid may be {choices}, which differ under this config")
+            grid.append(size)
+    except ExpressionError as error:
+        raise UnknownGridError(f"its launch grid cannot be worked out: {error}") from None
+    return tuple(grid)
+
+
+@functools.lru_cache(1024)
+def _parse(text: str) -> list[list[Expression]]:
+    axes = (axis.strip() for axis in text.split(";"))
+    return [[] if axis == "*" else [Expression.parse(each) for each in axis.split(" = ")] for axis in axes]

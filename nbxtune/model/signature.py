@@ -1,0 +1,77 @@
+"""Describes a launch as plain data, in the same way for capturing, proving and serving."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from nbxtune.model.expressions import Expression
+
+T = TypeVar("T")
+
+# Stands for a constexpr that always equals one of the key's sizes. It is stored in entries.
+_TIED = "the key's {}"
+UNALIGNED = ", unaligned"
+"""Ends the description of a tensor that does not start on a 16-byte boundary."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The function that makes a launch."""
+
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class LaunchSignature:
+    """What must be the same in a launch as in the proof, apart from the key, for a winner to be served."""
+
+    kernel: str
+    caller: Caller
+    arguments: dict[str, str]
+    """Each tensor's dtype and layout, and each constexpr and option that is neither tuned nor in the key."""
+
+    def without(self, names: Collection[str]) -> LaunchSignature:
+        return replace(self, arguments={n: text for n, text in self.arguments.items() if n not in names})
+
+    def tying(self, constants: Mapping[str, str]) -> LaunchSignature:
+        """Marks constexprs as equal to names of the key. With {'D': 'N'}, D must be whatever N is."""
+        tied = {constant: _TIED.format(name) for constant, name in constants.items()}
+        return replace(self, arguments=self.arguments | tied)
+
+    def differences(self, proven: LaunchSignature, shape: Mapping[str, object]) -> list[str]:
+        """Says in words how this launch, whose key has `shape`, differs from a proven one."""
+        if self.caller.digest != proven.caller.digest:
+            other = "another version of it" if self.caller.name == proven.caller.name else proven.caller.name
+            return [f"it is launched by {self.caller.name}, and was proven for {other}"]
+        tied = {_TIED.format(name): str(value) for name, value in shape.items()}
+        expected = {name: tied.get(text, text) for name, text in proven.arguments.items()}
+        return [
+            f"{name} is {self.arguments.get(name, 'absent')}, and was proven as "
+            f"{proven.arguments.get(name, 'absent')}"
+            for name in dict.fromkeys([*self.arguments, *expected])
+            if self.arguments.get(name) != expected.get(name)
+        ]
+
+
+def axes_of(shapes: Mapping[str, Sequence[T]]) -> dict[str, T]:
+    """Names every dimension: {'x': (4, 8)} gives {'x.shape[0]': 4, 'x.shape[1]': 8}."""
+    return {
+        f"{name}.shape[{axis}]": size for name, shape in shapes.items() for axis, size in enumerate(shape)
+    }
+
+
+def read(text: str, arguments: Mapping[str, object]) -> object:
+    """Reads a key's value from a launch. `text` is an argument's name, or an expression of them."""
+    return key_value(arguments[text] if text in arguments else Expression.parse(text).evaluate(arguments))
+
+
+def key_value(argument: object) -> int | float | str | bool | None:
+    """Converts an argument to the JSON value that a key holds for it."""
+    if hasattr(argument, "__index__") and not isinstance(argument, int) and not hasattr(argument, "stride"):
+        return int(argument.__index__())
+    if isinstance(argument, float) and argument - argument != 0:
+        return str(argument)
+    return argument if argument is None or isinstance(argument, int | float | str) else str(argument)

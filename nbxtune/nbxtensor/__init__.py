@@ -1,1 +1,0 @@
-"""Winners of neurobrix's own kernels, in the format that its engine loads."""

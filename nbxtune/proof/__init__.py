@@ -1,1 +1,0 @@
-"""Inputs, guarded memory and the comparison with the oracle."""

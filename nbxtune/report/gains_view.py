@@ -1,0 +1,63 @@
+"""Shows the table with which `tune` ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbxtune.model.gains import KernelGain, TuneResult
+from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.units import format_time_us
+from nbxtune.report.findings import REHEARSAL
+from nbxtune.report.screen import Screen
+from nbxtune.report.table import Column, lay_out
+
+# About what serving adds to a launch on the host.
+_SERVING_US = 7.0
+_MISSES_SHOWN = 3
+
+
+def show(screen: Screen, result: TuneResult, how_to_use: str) -> None:
+    devices = dict.fromkeys(kernel.device for kernel in result.kernels)
+    for device in devices:
+        kernels = [kernel for kernel in result.kernels if kernel.device == device]
+        screen.line()
+        if len(devices) > 1:
+            screen.line(f"On {device}", "bold cyan")
+        screen.table(lay_out(_columns(kernels), screen.width))
+        for kernel in kernels:
+            for miss in kernel.misses[:_MISSES_SHOWN]:
+                screen.paragraph(f"{kernel.kernel} would miss {miss}.")
+            if more := len(kernel.misses[_MISSES_SHOWN:]):
+                screen.paragraph(f"{kernel.kernel} would miss launches of {more} more kinds.")
+        before_us, after_us = sum(k.before_us for k in kernels), sum(k.after_us for k in kernels)
+        if device == INTERPRETER:
+            screen.paragraph(REHEARSAL, "dim")
+        elif (
+            before_us
+            and (saved_us := (before_us - after_us) / sum(k.launches for k in kernels)) < _SERVING_US
+        ):
+            screen.paragraph(
+                f"A launch gains {saved_us:.1f} us on the card, and serving costs the host about "
+                f"{_SERVING_US:.0f} us. A program that the host holds up may get slower."
+            )
+        if before_us:
+            screen.line(
+                f"Triton kernels: {format_time_us(before_us)} -> {format_time_us(after_us)}. "
+                f"Use them with: {how_to_use}"
+            )
+
+
+def _columns(kernels: Sequence[KernelGain]) -> list[Column]:
+    return [
+        Column("kernel", [each.kernel for each in kernels]),
+        Column("launches", [f"{each.launches:,}" for each in kernels], numeric=True),
+        Column("keys", [str(each.keys) for each in kernels], numeric=True),
+        Column("before", [_time(each.before_us) for each in kernels], numeric=True),
+        Column("after", [_time(each.after_us) for each in kernels], numeric=True),
+        Column("gain", ["kept" if each.gain == 1 else f"{each.gain:.2f}x" for each in kernels], numeric=True),
+        Column("status", [each.status for each in kernels]),
+    ]
+
+
+def _time(time_us: float) -> str:
+    return format_time_us(time_us) if time_us else "-"

@@ -1,1 +1,0 @@
-"""Sweeps and certifies: plans the work, decides, and records."""

@@ -1,0 +1,46 @@
+"""The interface of a search strategy: `ask` gives configs to try on a key, and `tell` takes their times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+from nbxtune.model.keys import Config
+
+
+class Batch(NamedTuple):
+    configs: Mapping[str, Config]
+    """By id. A config of an earlier batch that is still not timed is given up, unless it is here again."""
+    wants_winner: bool = True
+    """Whether to race, prove and store. If not, those that are compiled by now get a rough time."""
+    is_last: bool = True
+
+
+class Result(NamedTuple):
+    id: str
+    config: Config
+    time_us: float | None
+    """None if the config is excluded."""
+    binary: str = ""
+    """Equal for keys that launch the same binaries for this config."""
+    compile_s: float = 0.0
+    is_too_large: bool = False
+    """Whether it needs more shared memory than the card has."""
+
+
+class Search(Protocol):
+    """The search of one key."""
+
+    def ask(self) -> Batch: ...
+
+    def tell(self, results: Iterable[Result]) -> None:
+        """Takes the result of every config that has one so far."""
+        return
+
+    def wants_more(self) -> bool:
+        """Whether the results of what was to be the last batch call for another."""
+        return False
+
+    def close(self) -> None:
+        """Says that the key will ask no more."""
+        return

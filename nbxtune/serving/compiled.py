@@ -1,0 +1,123 @@
+"""Serves the launches that `torch.compile` traces. Inductor makes them later, with no Python to intercept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from torch._dynamo.exc import TorchDynamoException
+from triton.runtime.autotuner import Heuristics
+
+from nbxtune.guards import conditions, launches
+from nbxtune.guards.stored_winners import Miss
+from nbxtune.serving import looked_up
+from nbxtune.store.store import epoch
+from nbxtune.torch_adapter import graph_guard, traced_launches
+from nbxtune.torch_adapter.symbolic import NotKnownError, Template
+from nbxtune.torch_adapter.traced_launches import TracedLaunch
+from nbxtune.triton_adapter import wrappers
+from nbxtune.triton_adapter.fingerprint import caller_of
+
+if TYPE_CHECKING:
+    from nbxtune.serving.server import Server
+
+_REFUSED = object()
+"""The answer for a miss under `--strict`, which must not reuse a graph that was compiled for a miss."""
+
+
+class CompiledLaunches:
+    def __init__(self, current: Callable[[], Server | None]) -> None:
+        """A graph can outlive a server, so `current` is asked for the one that is serving now."""
+        self._current = current
+
+    def handle(self, launch: TracedLaunch) -> Mapping[str, Any] | None:
+        """Counts a traced launch as a hit or a miss, and returns the values to compile in for a hit."""
+        server, kernel = self._current(), launch.kernel
+        named: dict[str, Any] = {}
+        try:
+            question = (kernel, launch.code, launch.has_fixed_grid, *launch.arguments())
+            # Even with no server, since the graph must not be reused under a later one.
+            graph_guard.ask(self._answer, *question, state=self._state)
+            if server is None:
+                return None
+            named = Template((kernel, *launch.arguments())).apply(wrappers.by_name)
+            found = Template((server, *question)).apply(_find)
+            if isinstance(found, dict) and graph_guard.ask(_is_too_large, launch.grid_with(found)):
+                found = _miss(kernel, named, "its launch grid would be larger than a card allows")
+        except NotKnownError as error:
+            found = _miss(kernel, named, f"{error}, so its guards cannot be checked")
+        except TorchDynamoException:
+            raise
+        except Exception as error:
+            found = _miss(kernel, {}, f"cannot look it up: {error!r}")
+        if server is None:
+            return None
+        if isinstance(found, Miss):
+            name = wrappers.python_function(kernel).__name__
+            launcher = looked_up.Launch.of(name, caller_of(launch.code), named)
+            server.report_miss(found, server.device_of(kernel), launcher)
+            return None
+        server.count_hit()
+        return found
+
+    def _state(self) -> Hashable:
+        return self._current(), epoch()
+
+    def _answer(self, *launch: Any) -> object:
+        """Is equal for two launches if one graph can make both."""
+        if (server := self._current()) is None:
+            return None
+        if isinstance(found := _find(server, *launch), Miss):
+            return _REFUSED if server.is_strict else None
+        return found
+
+
+def _find(
+    server: Server, kernel: Any, code: CodeType, is_fixed: bool, args: Any, kwargs: dict[str, Any]
+) -> dict[str, Any] | Miss:
+    """Returns each argument and option that the winner changes, with what heuristics derive from it."""
+    traced = wrappers.by_name(kernel, args, kwargs)
+    # Dynamo has already applied the outer heuristics, but for the host's own config.
+    derived = {
+        name for each in wrappers.layers(kernel) if isinstance(each, Heuristics) for name in each.values
+    }
+    kwargs = {name: value for name, value in kwargs.items() if name not in derived}
+    # The grid's sizes are checked apart, since only Dynamo can call the function.
+    kwargs["grid"] = () if is_fixed else lambda _: ()
+    try:
+        if isinstance(entry := server.find(kernel, code, args, kwargs), Miss):
+            return entry
+        final = launches.final_arguments(kernel, args, kwargs, entry.config)
+    except Exception as error:
+        return _miss(kernel, traced, f"cannot look it up: {error!r}")
+    if final.get("num_ctas") == 1:
+        del final["num_ctas"]
+    parameters = wrappers.parameters_of(wrappers.python_function(kernel))
+    options = {name: value for name, value in final.items() if name not in parameters and value is not None}
+    tuner = wrappers.autotuner(kernel)
+    tuned = {*entry.config, *(name for config in (tuner.configs if tuner else ()) for name in config.kwargs)}
+    values = {
+        name: value
+        for name, value in final.items()
+        if name in parameters and (name in tuned or name not in traced or not _is_same(value, traced[name]))
+    }
+    if why := traced_launches.why_not_compilable(values, options):
+        return _miss(kernel, traced, f"{why}, so the winner would not run as it was proven")
+    return values | options
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or (
+        isinstance(value, int | float) and type(value) is type(other) and value == other
+    )
+
+
+def _is_too_large(grid: tuple[int, ...]) -> bool:
+    return bool(conditions.beyond_launch_limits(grid))
+
+
+def _miss(kernel: Any, named: Mapping[str, Any], why: str) -> Miss:
+    name = wrappers.python_function(kernel).__name__
+    dtype, shape = launches.own_key(kernel, named) if named else ("", {})
+    return Miss(name, dtype, shape, f"under torch.compile, {why}.")

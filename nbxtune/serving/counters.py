@@ -1,0 +1,44 @@
+"""Counters in a memory-mapped file. Counting costs no system call, and survives however a process ends."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from pathlib import Path
+
+HITS, MISSES = 0, 1
+_COUNTER_BYTES = 8
+_LAUNCHES_FILE = "launches"
+# A process counts in the row of its id, modulo this. Two that share a row lose only simultaneous counts.
+_ROWS = 4096
+
+
+def create(file: Path, number: int) -> None:
+    """Writes real zeros. A sparse file would get its space at the first count, or SIGBUS on a full disk."""
+    file.write_bytes(bytes(number * _COUNTER_BYTES))
+
+
+def mapped(file: Path) -> memoryview:
+    with open(file, "r+b") as opened:
+        return memoryview(mmap.mmap(opened.fileno(), 0)).cast("q")
+
+
+def read(file: Path) -> list[int]:
+    return memoryview(file.read_bytes()).cast("q").tolist()
+
+
+def create_launch_counts(folder: Path) -> None:
+    """Makes room for all processes before the program starts, so that none needs disk space later."""
+    create(folder / _LAUNCHES_FILE, 2 * _ROWS)
+
+
+def own_launch_counts(folder: Path) -> memoryview:
+    """This process's counters, at `HITS` and `MISSES`."""
+    start = 2 * (os.getpid() % _ROWS)
+    return mapped(folder / _LAUNCHES_FILE)[start : start + 2]
+
+
+def total_launch_counts(folder: Path) -> tuple[int, int]:
+    """The hits and the misses of all processes."""
+    counts = read(folder / _LAUNCHES_FILE)
+    return sum(counts[HITS::2]), sum(counts[MISSES::2])

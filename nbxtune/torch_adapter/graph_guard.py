@@ -1,0 +1,154 @@
+"""Lets Dynamo reuse a graph only while the configs that were compiled into it are still the right ones.
+
+A graph with dynamic sizes runs at sizes that tracing never saw. So each question that was answered while it
+was traced, such as "which config does this launch get?", is asked again at each new size, by a Dynamo guard.
+The same code thus decides as in eager mode, and there is one graph for each set of answers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo import convert_frame, symbolic_convert
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+
+from nbxtune.torch_adapter.imports import after_import
+from nbxtune.torch_adapter.symbolic import NotKnownError, Template
+
+T = TypeVar("T")
+
+MOST_RECOMPILES = 16
+"""Of one function, for other answers. After that, a question about dynamic sizes is not answered."""
+_MOST_SIZES_KEPT = 65_536
+_FAILURE = "nbxtune has another config for a kernel in this graph"
+_AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+
+
+@dataclass
+class _Recompiles:
+    """Counts the recompiles of one function that the guard has caused."""
+
+    count: int = 0
+    is_pending: bool = False
+
+
+@dataclass(frozen=True)
+class _Question:
+    function: Callable[..., object]
+    arguments: Template
+    answer: object
+
+
+class _GraphGuard:
+    def __init__(self, recompiles: _Recompiles) -> None:
+        self.recompiles = recompiles
+        self.questions: dict[Hashable, _Question] = {}
+        self.sources: dict[Any, str] = {}
+        """For each symbol, the Python that reads it from the function's arguments."""
+        self.states: set[Callable[[], Hashable]] = set()
+        self._verdicts: dict[Hashable, bool] = {}
+
+    def holds(self, *sizes: int | float) -> bool:
+        case = (sizes, *[state() for state in self.states])
+        if (verdict := self._verdicts.get(case)) is None:
+            if len(self._verdicts) >= _MOST_SIZES_KEPT:
+                self._verdicts.clear()
+            symbols = dict(zip(self.sources, sizes, strict=True))
+            verdict = self._verdicts[case] = all(
+                each.arguments.apply(each.function, symbols) == each.answer
+                for each in self.questions.values()
+            )
+        if not verdict:
+            self.recompiles.is_pending = True
+        return verdict
+
+    def add_to(self, builder: Any, _guard: Any) -> None:
+        """Dynamo calls this once the graph is compiled, when all its questions are known."""
+        call = f"holds({', '.join(self.sources.values())})"
+        names = {"holds": self.holds, "___as_tensor": torch.as_tensor}
+        builder.add_python_lambda_leaf_guard_to_root([call], [_FAILURE], closure_vars=names)
+
+
+_recompiles: dict[object, _Recompiles] = defaultdict(_Recompiles)
+
+
+def tracer() -> Any:
+    """Returns Dynamo's tracer while this thread compiles a function, and otherwise None."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
+def ask(function: Callable[..., T], *arguments: Any, state: Callable[[], Hashable] = tuple) -> T:
+    """Returns `function(*arguments)` at the sizes being traced, and guards the graph on that answer.
+
+    The answer may depend on nothing but the arguments and `state()`. Raises NotKnownError if the graph
+    cannot be guarded on it.
+    """
+    output, template = tracer().output, Template(arguments)
+    guard = _guard_of(output)
+    if template.symbols and guard.recompiles.count >= MOST_RECOMPILES:
+        raise NotKnownError(f"the function has been recompiled for {MOST_RECOMPILES} sets of configs already")
+    guard.sources |= {symbol: _source_of(symbol, output.shape_env) for symbol in template.symbols}
+    answer = template.apply(function)
+    guard.states.add(state)
+    guard.questions[function, str(template)] = _Question(function, template, answer)
+    return answer
+
+
+def _guard_of(output: Any) -> _GraphGuard:
+    """Returns the guard of the graph that Dynamo is building."""
+    if not hasattr(output, "nbxtune_guard"):
+        compile_id: Any = torch._guards.CompileContext.current_compile_id()
+        output.nbxtune_guard = _GraphGuard(_recompiles[compile_id.frame_id])
+        install_guard(GlobalStateSource().make_guard(output.nbxtune_guard.add_to))
+    guard: _GraphGuard = output.nbxtune_guard
+    return guard
+
+
+def _source_of(symbol: Any, shape_env: Any) -> str:
+    for source in shape_env.var_to_sources.get(symbol, ()):
+        if not source.is_ephemeral() and ("L[" in source.name or "G[" in source.name):
+            return str(source.name)
+    raise NotKnownError("a size cannot be read from the function's arguments")
+
+
+@functools.cache
+def install() -> None:
+    """Keeps Dynamo's limit on recompiles, and the cache of graphs on disk, from undoing the guard."""
+    exceeds_limit = convert_frame.exceeds_recompile_limit  # type: ignore[attr-defined]
+
+    def exceeds_limit_without_ours(sizes: Any, compile_id: Any) -> Any:
+        if compile_id.frame_compile_id == 0:
+            # After `torch.compiler.reset`, the id is another function's.
+            _recompiles.pop(compile_id.frame_id, None)
+        ours = _recompiles[compile_id.frame_id]
+        ours.count += ours.is_pending
+        ours.is_pending = False
+        others = {name: max(graphs - ours.count, 0) for name, graphs in vars(sizes).items()}
+        return exceeds_limit(dataclasses.replace(sizes, **others), compile_id)
+
+    convert_frame.exceeds_recompile_limit = exceeds_limit_without_ours  # type: ignore[attr-defined, assignment]
+    after_import(_AUTOGRAD_CACHE, _always_trace_triton_ops)
+
+
+def _always_trace_triton_ops() -> None:
+    """AOTAutograd's cache is keyed before a `triton_op` is traced, so it knows nothing of its configs.
+
+    Inductor's cache is keyed after that, and still saves the compile.
+    """
+    cache: Any = sys.modules[_AUTOGRAD_CACHE]
+    check = cache.check_cacheable
+
+    def check_cacheable(graph: Any) -> None:
+        if torch._library.triton.triton_ops_to_kernels:
+            raise cache.BypassAOTAutogradCache("nbxtune chooses configs while a triton_op is traced")
+        check(graph)
+
+    cache.check_cacheable = check_cacheable

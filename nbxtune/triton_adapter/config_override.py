@@ -1,0 +1,82 @@
+"""Runs unedited host code with a candidate's values put into its launches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, TypeAlias
+
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from nbxtune.model.keys import Config
+from nbxtune.triton_adapter import intercept, interpreter, wrappers
+from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
+
+OthersValues: TypeAlias = Callable[[Any, CodeType, Any, dict[str, Any]], Config]
+"""Returns the config for a launch of any kernel but the tuned one, given the code that launches it."""
+
+
+@dataclass
+class ConfigOverride:
+    """Inside its `with` block, launches the tuned kernel with `values`, and records what was launched."""
+
+    function: Any
+    """The Python function of the kernel that is tuned."""
+    values: Config
+    others: OthersValues
+    compiling: Callable[[], contextlib.AbstractContextManager[None]] | None = None
+    """Entered around each compile. None skips that, for a call that has already run and so is compiled."""
+    on_launch: Callable[[Any, CodeType, Any, dict[str, Any]], None] | None = None
+    """Called with each launch as the host code makes it, before any value is replaced."""
+    through: intercept.Handler = intercept.pass_on
+    """Makes the tuned kernel's launches, or all launches if no kernel is named. It needs `compiling`."""
+
+    launched: set[Any] = field(default_factory=set)
+    """The Python functions of all the kernels that were launched."""
+    last_launch: tuple[Any, Any, dict[str, Any]] | None = None
+    """The tuned kernel, with the arguments that the host code last gave it. It needs `compiling`."""
+
+    def __enter__(self) -> ConfigOverride:
+        intercept.handler = self._handle
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        intercept.handler = None
+
+    @property
+    def used_dot(self) -> bool:
+        """Tells whether a launched kernel calls `tl.dot` in its own body."""
+        return any("dot" in function.__code__.co_names for function in self.launched)
+
+    def _handle(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        function = wrappers.python_function(kernel)
+        self.launched.add(function)
+        if self.on_launch:
+            self.on_launch(kernel, intercept.calling_code(), args, kwargs)
+        if function is self.function:
+            self.last_launch = (kernel, args, kwargs) if self.compiling else None
+            values = self.values
+        else:
+            values = self.others(kernel, intercept.calling_code(), args, kwargs)
+        launch = self._launch if self.compiling else intercept.pass_on
+        return ConfiguredLaunch(values, launch)(stock, kernel, args, kwargs)
+
+    def _launch(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_tuned = self.function in (None, wrappers.python_function(kernel))
+        through = self.through if is_tuned else intercept.pass_on
+        if isinstance(kernel, InterpretedFunction):
+            interpreter.require_computable((*args, *kwargs.values()))
+            return through(stock, kernel, args, kwargs)
+        kernel._do_compile = lambda *specialisation: self._compile(kernel, specialisation)
+        try:
+            return through(stock, kernel, args, kwargs)
+        finally:
+            del kernel._do_compile
+
+    def _compile(self, kernel: Any, specialisation: tuple[Any, ...]) -> Any:
+        assert self.compiling is not None
+        with self.compiling():
+            return JITFunction._do_compile(kernel, *specialisation)

@@ -1,0 +1,157 @@
+"""Decides once for each distinct launch what to do with it, so that a repeated one costs microseconds."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import CodeType
+from typing import Any, TypeAlias
+
+import triton.language as tl
+
+from nbxtune.model.errors import AllConfigsRefused
+from nbxtune.model.keys import Config, describe
+from nbxtune.model.overlaps import extent
+from nbxtune.model.verdicts import Verdict
+from nbxtune.triton_adapter import intercept, wrappers
+from nbxtune.triton_adapter.config_values import has_default_repr, stored_config
+from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
+from nbxtune.triton_adapter.failures import classify
+from nbxtune.triton_adapter.fingerprint import fingerprint
+
+Decide: TypeAlias = Callable[[Any, CodeType, Any, dict[str, Any]], intercept.Handler]
+"""Takes the kernel, the code that launches it, and the arguments. Returns the handler for such launches."""
+
+_SCALAR_TYPES = frozenset({int, float, bool, str, type(None)})
+_MAX_CACHED = 65_536
+
+
+class Dispatcher:
+    """Caches the handler that `decide` picks for each kernel, call site, kind of arguments and overlap."""
+
+    def __init__(self, decide: Decide, epoch: Callable[[], Hashable] = tuple) -> None:
+        """A cached decision is used for as long as `epoch()` returns the same value."""
+        self._decide, self._epoch = decide, epoch
+        self._known: dict[Hashable, tuple[list[int], dict[Hashable, intercept.Handler], object]] = {}
+        """For each kind of launch: the bytes that each tensor spans, and a handler for each overlap."""
+
+    def handle(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("warmup"):
+            return intercept.under(intercept.pass_on, stock, kernel, args, kwargs)
+        code = intercept.calling_code()
+        # By id, since hashing a kernel or a code object is slow. The cache holds both, so no id is reused.
+        traits = [id(kernel), id(code), self._epoch(), *kwargs]
+        grid = kwargs.get("grid")
+        starts: list[int] = []
+        for value in (*args, *kwargs.values()):
+            if type(value) in _SCALAR_TYPES:
+                traits.append(value)
+            elif value is grid:
+                traits.append(callable(grid) or tuple(grid))
+            else:
+                # This repeats the start of `_traits`, to save a call for each tensor.
+                try:
+                    traits += (
+                        value.dtype,
+                        value.shape,
+                        value.stride(),
+                        (start := value.data_ptr()) & 15,
+                        value.get_device(),
+                    )
+                    starts.append(start)
+                except AttributeError:
+                    traits.append(_traits(value))
+                    starts += [tensor.data_ptr() for tensor in _tensors([value])]
+        if (known := self._known.get(signature := tuple(traits))) is None:
+            if len(self._known) >= _MAX_CACHED:
+                self._known.clear()
+            extents = [extent(tensor) for tensor in _tensors((*args, *kwargs.values()))]
+            known = self._known[signature] = extents, {}, (kernel, code)
+        extents, handlers, _ = known
+        overlaps, end = None, 0
+        for start, size in sorted(zip(starts, extents)):  # noqa: B905 (a keyword makes zip much slower)
+            if start < end:
+                overlaps = _overlaps(starts, extents)
+                break
+            end = start + size
+        if (handler := handlers.get(overlaps)) is None:
+            handler = handlers[overlaps] = self._decide(kernel, code, args, kwargs)
+        return handler(stock, kernel, args, kwargs)
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from _tensors(value)
+        elif hasattr(tensor := getattr(value, "base", value), "get_device"):
+            yield tensor
+
+
+def _overlaps(starts: list[int], extents: list[int]) -> Hashable:
+    """Returns the pairs of tensors whose spans meet, and how far apart they start."""
+    pairs = itertools.combinations(range(len(extents)), 2)
+    distances = ((one, other, starts[other] - starts[one]) for one, other in pairs)
+    return tuple(each for each in distances if -extents[each[1]] < each[2] < extents[each[0]])
+
+
+def _traits(value: Any) -> Hashable:
+    """Returns what a decision may depend on: for a tensor its layout and alignment, but not its values."""
+    if type(value) in _SCALAR_TYPES:
+        scalar: Hashable = value
+        return scalar
+    try:
+        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
+    except AttributeError:
+        if isinstance(value, tuple | list):
+            return type(value), *map(_traits, value)
+        if hasattr(value, "block_shape"):
+            return _traits((value.base, value.shape, value.strides))
+        if hasattr(value, "base") and hasattr(value, "data_ptr"):
+            return _traits(value.base), str(value.dtype)
+        if isinstance(value, tl.constexpr):
+            return _traits(value.value)
+        if wrappers.is_jit_function(value) or inspect.isroutine(value):
+            # Two functions from one factory have the same repr.
+            function: Hashable = getattr(value, "fn", value)
+            return function
+        return fingerprint(value) if has_default_repr(value) else repr(value)
+
+
+class FirstViable:
+    """Launches as the program would, except that an autotuned kernel takes the first config that builds."""
+
+    def __init__(self, kernel: Any, args: Any, kwargs: dict[str, Any], best: Config | None = None) -> None:
+        """If `best` is among the kernel's own configs, it comes first."""
+        self._configs = wrappers.own_live_configs(kernel, args, kwargs) or [None]
+        if best and self._configs[1:]:
+            self._configs = sorted(self._configs, key=lambda c: not stored_config(c).items() <= best.items())
+        self._index = 0
+        self._launch = ConfiguredLaunch({}, choose=lambda *_: self._configs[self._index])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config that was launched last, or an empty one if the kernel has no autotuner."""
+        config = self._configs[self._index]
+        return {} if config is None else stored_config(config)
+
+    def __call__(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        while True:
+            index = self._index
+            try:
+                return self._launch(stock, kernel, args, kwargs)
+            except Exception as error:
+                if len(self._configs) == 1 or (refusal := classify(error)).verdict != Verdict.REFUSED:
+                    raise
+                if index + 1 == len(self._configs):
+                    raise all_refused(
+                        kernel, len(self._configs), f"{describe(self.config)}: {refusal}"
+                    ) from error
+                self._index = index + 1
+
+
+def all_refused(kernel: Any, configs: int, example: str) -> AllConfigsRefused:
+    return AllConfigsRefused(
+        f"All {configs} configs of {wrappers.python_function(kernel).__name__} were refused, such as "
+        f"{example}. Add a config that this device can build."
+    )

@@ -1,0 +1,90 @@
+"""Runs host code with its launches skipped, and records the binaries that each config would need."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton.runtime import driver
+from triton.runtime.interpreter import InterpretedFunction
+
+from nbxtune.model.keys import Config
+from nbxtune.triton_adapter import intercept, interpreter, wrappers
+from nbxtune.triton_adapter.binaries import Specialisation
+from nbxtune.triton_adapter.config_override import OthersValues
+from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
+
+# Triton's default launch options, for the interpreter, which has no backend to ask.
+_DEFAULT_OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}
+
+# Replaces each kernel's cache of binaries during a trace, so that each specialisation is made only once.
+_traced: dict[Any, dict[str, Specialisation]] = defaultdict(dict)
+
+
+@dataclass
+class Needs:
+    """The binaries that one config needs, or the error that its launch raised."""
+
+    values: Config
+    binaries: dict[str, Specialisation] = field(default_factory=dict)
+    error: Exception | None = None
+
+    def record(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Takes a launch as far as Triton's compile step, and records its arguments in place of compiling."""
+        if isinstance(kernel, InterpretedFunction):
+            interpreter.require_computable((*args, *kwargs.values()))
+            return
+        device = driver.active.get_current_device()
+        caches, traced = kernel.device_caches[device], _traced[kernel]
+        kernel.device_caches[device] = (traced, *caches[1:])
+        kernel._do_compile = lambda key, *rest: traced.setdefault(key, Specialisation(kernel, key, *rest[:5]))
+        try:
+            needed = stock(kernel, *args, **{**kwargs, "warmup": True})
+        finally:
+            kernel.device_caches[device] = caches
+            del kernel._do_compile
+        self.binaries[needed.id] = needed
+
+
+class Tracing:
+    """Inside its `with` block, skips launches and fills `needs`. One call traces all the configs."""
+
+    def __init__(self, function: Any, configs: Sequence[Config], others: OthersValues) -> None:
+        self._function, self._others = function, others
+        self.needs = [Needs(values) for values in configs]
+        self.launches: list[tuple[Any, Any, dict[str, Any]]] | None = None
+        """If this is set to a list, the tuned kernel's launches are appended to it."""
+
+    def __enter__(self) -> Tracing:
+        intercept.handler = self._trace
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        intercept.handler = None
+
+    def _trace(self, stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if wrappers.python_function(kernel) is not self._function:
+            shared = Needs(self._others(kernel, intercept.calling_code(), args, kwargs))
+            ConfiguredLaunch(shared.values, shared.record)(stock, kernel, args, kwargs)
+            for needs in self.needs:
+                needs.binaries |= shared.binaries
+            return
+        if self.launches is not None:
+            self.launches.append((kernel, args, kwargs))
+        for needs in self.needs:
+            try:
+                ConfiguredLaunch(needs.values, needs.record)(stock, kernel, args, kwargs)
+            except Exception as error:
+                needs.error = needs.error or error
+
+
+@functools.cache
+def default_options(kernel: Any) -> dict[str, Any]:
+    """Returns the launch options, such as `num_warps`, that Triton uses where a launch gives none."""
+    *_, compiled = wrappers.layers(kernel)
+    if isinstance(compiled, InterpretedFunction):
+        return _DEFAULT_OPTIONS
+    return dict(vars(compiled.create_binder()[3].parse_options({})))

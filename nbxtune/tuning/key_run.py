@@ -1,0 +1,319 @@
+"""Gets one key's task through a card: past compiles, crashes, hangs and cards that have gone bad."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from nbxtune.campaign.formulas import flops_of
+from nbxtune.executor.interface import NoWorkersError
+from nbxtune.model.events import CandidateResult, KeyFinished, KeyResult, Work
+from nbxtune.model.spec import KernelSpec, KeySpec
+from nbxtune.model.trials import Built, PlainCall, Survey
+from nbxtune.model.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
+from nbxtune.tuning.candidates import Candidate, Candidates
+from nbxtune.tuning.card import Card
+from nbxtune.tuning.device_group import DeviceGroup
+from nbxtune.tuning.failures import after_failure
+from nbxtune.tuning.health import Failure, KeyHistory
+from nbxtune.tuning.scheduler import CardsRetiredError
+from nbxtune.tuning.selection import reproducing_command
+from nbxtune.tuning.task import Readings, Task, derived_seed
+from nbxtune.tuning.worker.device_worker import CallFailedError, DeviceWorker
+from nbxtune.tuning.worker.find_winner import explore, find_winner
+
+T = TypeVar("T")
+
+# Bad memory makes every config wrong, and another process can leave room for none.
+_MAYBE_THE_CARD = (Verdict.SCREEN, Verdict.FOOTPRINT)
+
+
+@dataclass
+class _MovedError(Exception):
+    """The key is to start again on another card."""
+
+    card: Card
+
+
+class KeyRun:
+    """Its methods raise ExcludedError if the whole key is out, and CardsRetiredError if no card is left."""
+
+    def __init__(self, group: DeviceGroup, spec: KernelSpec, key_spec: KeySpec, position: int) -> None:
+        self.group, self.key_spec, self.key = group, key_spec, key_spec.key
+        self.task = Task(spec.without_grid, key_spec, derived_seed(group.run.options.seed, self.key.identity))
+        self._position, self._batches_done = position, 0
+        self._card: Card | None = None
+        self._usable_cards: list[Card] | None = None
+        self._history = KeyHistory()
+        self._reported_faults: set[str] = set()
+        self._retried: set[tuple[object, ...]] = set()
+        self._first_to_need: list[str] = []
+        self.guesses: Collection[str] = ()
+        """The ids of the configs that `grid: auto` made up. That one of them faults is nobody's mistake."""
+
+    async def survey(self, *, is_optional: bool) -> Survey:
+        """Dry-runs the call as it is written, to learn its default config and its own list."""
+
+        async def survey_on(card: Card) -> Survey:
+            try:
+                return await card.call(self.task.spec.rules, DeviceWorker.survey, self.task.workload("race"))
+            except CallFailedError as failure:
+                if is_optional:
+                    # Each candidate will meet the same obstacle, and get its verdict then.
+                    return Survey()
+                raise ExcludedError(failure.exclusion) from None
+
+        return await self._on_some_card(survey_on)
+
+    async def propose(self) -> Survey:
+        """Dry-runs the call at each size, to learn what `grid: auto` stands for."""
+        workloads = [self.task.workload("race", size) for size in range(len(self.task.sizes))]
+
+        async def propose_on(card: Card) -> Survey:
+            try:
+                return await card.call(self.task.spec.rules, DeviceWorker.propose, workloads)
+            except CallFailedError as failure:
+                raise ExcludedError(failure.exclusion) from None
+
+        return await self._on_some_card(propose_on)
+
+    async def find_winner(self, candidates: Candidates) -> Task:
+        """Returns the task once it has a proven winner, or no candidate left."""
+        self.task = self.task.having(candidates)
+        while True:
+            await self._on_some_card(lambda card: self._send(card, find_winner))
+            if not self.task.missing:
+                break
+            await self._compile(all_of_them=True)
+        self._batches_done += 1
+        return self.task
+
+    @contextlib.asynccontextmanager
+    async def proven_together(self) -> AsyncIterator[Task]:
+        """Yields the task, whose winner may be stored inside the `with` block.
+
+        A proof uses the stored winners of the call's other kernels. If this run tunes those too, the proof is
+        made again under a lock, so that of two winners the later one is always proven beside the earlier.
+        """
+        candidates = self.task.candidates
+        if not candidates.winner or candidates.winner.other_kernels.isdisjoint(self.group.tuned_functions):
+            yield self.task
+            return
+        async with self.group.joint_proofs:
+            # Keeps this key's place in the queue for a card.
+            self._batches_done -= 1
+            yield await self.find_winner(candidates.changing(candidates.ranking[0], proof=None))
+
+    async def explore(self, candidates: Candidates) -> Task:
+        """Checks and times the candidates that are compiled, and has the others compiled."""
+        self.task = self.task.having(candidates)
+        await self._on_some_card(lambda card: self._send(card, explore))
+        self._batches_done += 1
+        return self.task
+
+    async def wait_for_compiles(self) -> None:
+        """Returns once `explore` has enough new to time."""
+        await self._compile(all_of_them=False)
+
+    @property
+    def built(self) -> Mapping[str, Built]:
+        return self._card.compiler.built if self._card and self._card.compiler else {}
+
+    def report(
+        self,
+        result: KeyResult,
+        candidates: tuple[CandidateResult, ...] = (),
+        values_to_add: Mapping[str, int] | None = None,
+    ) -> None:
+        card, readings, built = self._card, self.task.readings, self.built
+        verdicts = Counter([candidate.verdict for candidate in candidates])
+        self.group.report(
+            KeyFinished(
+                replace(result, verdicts={str(verdict): number for verdict, number in verdicts.items()}),
+                self.key_spec.timed.shape,
+                tuple(self._with_command(c) if c.verdict == Verdict.SCREEN else c for c in candidates),
+                readings.oracle_us,
+                seconds={step: round(spent, 4) for step, spent in readings.seconds.items()},
+                compile_s=round(sum(built[name].seconds for name in self._first_to_need if name in built), 4),
+                card=card.name if card else "",
+                work=Work(
+                    readings.data_bytes,
+                    flops_of(self.task.spec, self.key_spec.timed),
+                    dict(values_to_add or {}),
+                ),
+            )
+        )
+
+    def _with_command(self, candidate: CandidateResult) -> CandidateResult:
+        assert candidate.exclusion is not None
+        # `--config` reads no store, and so would not meet the other kernel's winner.
+        config = None if candidate.exclusion.reason == Cause.WRONG_TOGETHER else candidate.config
+        command = reproducing_command(self.group.run.options, self.task.spec, self.key_spec, config)
+        return replace(candidate, reproduce=command)
+
+    async def _on_some_card(self, action: Callable[[Card], Awaitable[T]]) -> T:
+        """Runs the action on a card, and again on another if that card is lost or in doubt."""
+        group = self.group
+        while True:
+            try:
+                # Every key gets its first batch before any gets a second, which matters under a budget.
+                async with group.scheduler.borrow(
+                    (self._batches_done, self._position), self._usable_cards
+                ) as card:
+                    self._card = card
+                    try:
+                        return await action(card)
+                    except ExcludedError as error:
+                        self._key_is_out(error.exclusion)
+                        raise
+            except _MovedError as moved:
+                self._start_again([moved.card])
+            except NoWorkersError as error:
+                group.lose(card, error)
+                self._start_again(None)
+            except CardsRetiredError:
+                if not group.health.working:
+                    raise
+                self._start_again(None)
+
+    async def _send(self, card: Card, function: Callable[[DeviceWorker, Task], Task]) -> None:
+        """Sends the task until it comes back. It may then name binaries that are `missing`."""
+        while not await self._comes_back(card, function):
+            self._report_faults()
+        self._report_faults()
+        self._report_noise()
+        # Binaries are on one node's disk, and times from two cards are never compared.
+        if len(self._usable_cards or ()) != 1:
+            has_times = any(each.has_passed for each in self.task.candidates.by_id.values())
+            alike = [other for other in self.group.health.working if other.compiler is card.compiler]
+            self._usable_cards = [card] if has_times or not card.compiler else alike
+        if function is find_winner and not self.task.missing:
+            self._doubt_result()
+            self._close_history()
+
+    async def _comes_back(self, card: Card, function: Callable[[DeviceWorker, Task], Task]) -> bool:
+        """Sends the task once, and returns whether it came back."""
+        task, began = replace(self.task, missing=()), time.monotonic()
+        try:
+            self.task = await card.call(task.spec.rules, function, task)
+        except CallFailedError as failure:
+            left_s = task.checking_limit_s - (time.monotonic() - began)
+            self.task = replace(failure.checkpoint or task, checking_limit_s=left_s)
+            # Memory that an old worker had lost to fragments or leaks is back in a new one.
+            if failure.exclusion.reason == Cause.OUT_OF_MEMORY and failure.note[:3] not in self._retried:
+                self._retried.add(failure.note[:3])
+            else:
+                self.task = after_failure(self.task, failure, is_rehearsal=card.info.is_rehearsal)
+            return False
+        if card.compiler:
+            # A proof's few binaries go ahead of the other keys' many.
+            is_urgent = all(
+                each.is_compiled or each.exclusion for each in self.task.candidates.by_id.values()
+            )
+            self._first_to_need += card.compiler.submit(task.spec, self.task.missing, urgent=is_urgent)
+        return True
+
+    async def _compile(self, *, all_of_them: bool) -> None:
+        if self.task.missing and self._card and self._card.compiler:
+            try:
+                await self._card.compiler.wait_for(self.task.missing, all_of_them=all_of_them)
+            except NoWorkersError as error:
+                self.group.lose(self._card, error)
+
+    def _start_again(self, cards: list[Card] | None) -> None:
+        """Forgets what the last card found. A fault that has been reported stands."""
+        before = self.task.candidates
+        by_id = {
+            name: Candidate(
+                each.trial, each.may_win, exclusion=each.exclusion if name in self._reported_faults else None
+            )
+            for name, each in before.by_id.items()
+        }
+        self.task = replace(
+            self.task,
+            candidates=replace(before, by_id=by_id, ranking=(), dropped=frozenset()),
+            readings=Readings(seconds=self.task.readings.seconds),
+            missing=(),
+            untraced=frozenset(),
+            too_large=frozenset(),
+            crashes={},
+            unexplained=None,
+        )
+        self._usable_cards, self._retried = cards, set()
+
+    def _doubt(self, kind: Hashable, text: str, *, is_of_one_config: bool = False) -> None:
+        """Returns if a failure stands, and raises if another card is to try the key first."""
+        assert self._card is not None
+        progress = sum(each.deviation is not None for each in self.task.candidates.by_id.values())
+        failure = Failure(self._card, (self.task.spec.name, kind), text, progress, is_of_one_config)
+        if other := self.group.health.card_to_retry_on(self._history, failure):
+            self.group.say(None, f"{self.key} moves from {self._card.name} to {other.name}: {text}.")
+            raise _MovedError(other)
+
+    def _close_history(self) -> None:
+        assert self._card is not None
+        self.group.key_finished(self._history, self._card)
+        self._history = KeyHistory()
+
+    def _doubt_result(self) -> None:
+        candidates = self.task.candidates
+        out = candidates[candidates.stored].exclusion if candidates.stored else None
+        if out and (
+            out.verdict == Verdict.SCREEN or (not candidates.winner and out.verdict != Verdict.FAULT)
+        ):
+            self._doubt((self.key, out.verdict), f"the stored winner failed there ({out})")
+        elif not candidates.winner:
+            exclusions = (each.exclusion for each in candidates.by_id.values() if each.may_win)
+            if out := next((e for e in exclusions if e and e.verdict in _MAYBE_THE_CARD), None):
+                self._doubt((self.key, out.verdict), f"no config passed there ({out})")
+
+    def _key_is_out(self, exclusion: Exclusion) -> None:
+        if exclusion.verdict == Verdict.FOOTPRINT:
+            self._doubt((self.key, exclusion.verdict), str(exclusion))
+        elif exclusion.verdict != Verdict.UNTRIED and exclusion.reason != Cause.TOO_BIG:
+            self._doubt(exclusion.reason, str(exclusion))
+            self._fault(exclusion, None)
+        self._close_history()
+
+    def _report_faults(self) -> None:
+        """Reports each new fault of a candidate, or of a default or baseline that the campaign names."""
+        spec = self.task.spec
+        for name, each in self.task.candidates.by_id.items():
+            if not (out := each.exclusion) or out.verdict != Verdict.FAULT or name in self._reported_faults:
+                continue
+            if (each.may_win and name not in self.guesses) or each.trial in (
+                PlainCall.BASELINE,
+                spec.default,
+            ):
+                self._doubt((name, out.reason), f"{out}, under {each}", is_of_one_config=True)
+                self._reported_faults.add(name)
+                self._fault(out, each)
+
+    def _fault(self, exclusion: Exclusion, candidate: Candidate | None) -> None:
+        options, spec = self.group.run.options, self.task.spec
+        config = candidate.config if candidate and not isinstance(candidate.trial, PlainCall) else None
+        who = f", {'config ' if config is not None else ''}{candidate}" if candidate else ""
+        command = reproducing_command(options, spec, self.key_spec, config)
+        go_on = options.keep_going or spec.rules.on_fault == "continue"
+        self.group.fault(f"{self.key}{who}: {exclusion}. To reproduce: {command}", go_on=go_on)
+
+    def _report_noise(self) -> None:
+        readings = self.task.readings
+
+        def say(slowdown: float, then: str) -> None:
+            self.group.say(
+                Tag.NOISE,
+                f"{self.key}: the card was disturbed (a fixed control took {slowdown:.1f} x "
+                f"its usual time), {then}. Is another process using it, or is it throttling?",
+            )
+
+        was_retimed = bool(readings.retimed)
+        while readings.retimed:
+            say(readings.retimed.pop(0), "so the key is timed again")
+        if was_retimed and readings.control.fired:
+            self._doubt((self.key, Tag.NOISE), "the card was disturbed")
+            say(readings.control.slowdown, "so these times do not count")

@@ -1,0 +1,195 @@
+"""One key of a sweep, from its stored entry to its new one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import replace
+
+from nbxtune.model.errors import StoreError
+from nbxtune.model.events import KeyResult, Outcome
+from nbxtune.model.trials import Survey
+from nbxtune.model.units import format_duration, format_size
+from nbxtune.model.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
+from nbxtune.search.space import SearchSpace
+from nbxtune.search.strategy import Batch
+from nbxtune.store.entry import Entry
+from nbxtune.tuning import results, stored_entry
+from nbxtune.tuning.auto_grid import race_own_configs, what_is_held
+from nbxtune.tuning.candidates import first_candidates, needs_survey, written_default
+from nbxtune.tuning.effort import ProportionateSearch
+from nbxtune.tuning.key_run import KeyRun
+from nbxtune.tuning.swept_kernel import SweptKernel
+from nbxtune.tuning.task import Task
+
+_LEAST_REHEARSAL_S = 40.0
+
+
+class KeyTuning:
+    def __init__(self, kernel: SweptKernel, run: KeyRun) -> None:
+        self._kernel, self._run, self._group = kernel, run, run.group
+        self._key, self._key_spec = run.key, run.key_spec
+        self._stored: Entry | None = None
+        self._space = SearchSpace({})
+        self._beaten_before: frozenset[str] = frozenset()
+        """The configs that the stored winner has already beaten, and that are not tried again."""
+        self._result: KeyResult | None = None
+        """The latest winner. It stands even if the run is stopped during a later batch."""
+        run.task = replace(run.task, written_default=written_default(kernel.spec, kernel.facts))
+        if self._group.device.is_rehearsal:
+            run.task = replace(run.task, checking_limit_s=self._rehearsal_limit_s)
+
+    async def tune(self) -> None:
+        """Tunes the key and reports the outcome."""
+        try:
+            await self._tune()
+            self.report_winner_or(Outcome.FAILED, "" if self._result else self._why_none_won())
+        except ExcludedError as error:
+            self._give_up(error.exclusion)
+        except StoreError as error:
+            self.report_winner_or(Outcome.FAILED, str(error))
+
+    def report_winner_or(self, outcome: Outcome, reason: str) -> None:
+        """Reports the latest winner, or this outcome if there is none."""
+        is_current = self._result and self._result.outcome == Outcome.CURRENT
+        space = self._space.without(self._beaten_before)
+        verdicts = () if is_current else results.verdicts(self._run.task, space.configs, self._result)
+        to_add = (
+            {} if self._group.device.is_rehearsal else self._kernel.values_to_add(self._key_spec, verdicts)
+        )
+        self._run.report(self._result or KeyResult(self._key, outcome, reason), verdicts, to_add)
+
+    async def _tune(self) -> None:
+        kernel, run, key_spec = self._kernel, self._run, self._key_spec
+        self._stored = stored = kernel.store.read(self._key) if kernel.store else None
+        if stored and stored_entry.is_current(stored, kernel, key_spec):
+            return self._keep(stored)
+        survey = Survey()
+        if kernel.spec.auto_grid:
+            survey = await run.propose()
+            self._group.say_once(what_is_held(kernel.spec.name, survey))
+        elif needs_survey(kernel.spec, kernel.facts):
+            is_optional = kernel.spec.configs is not None and not kernel.spec.make_defaults
+            survey = await run.survey(is_optional=is_optional)
+        self._space = kernel.space(key_spec, survey)
+        self._beaten_before = stored_entry.beaten_before(stored, kernel, key_spec, self._space)
+        new = self._space.without(self._beaten_before)
+        if stored and not new.configs and stored_entry.proves(stored, kernel.spec, key_spec):
+            return self._keep(stored)
+        winner = stored_entry.winner_to_race(stored, kernel, key_spec, self._space)
+        candidates = first_candidates(kernel.spec, kernel.facts, key_spec, survey, winner, new.configs)
+        if kernel.spec.keeps_bits and candidates.default_may_win:
+            # It may be the only config that has its bits.
+            candidates = candidates.changing(candidates.default, may_win=True)
+        # A rehearsal's times mean nothing, so there the default must not displace the grid.
+        may_win = candidates.default_may_win and not self._group.device.is_rehearsal
+        run.task = run.task.having(replace(candidates, default_may_win=may_win))
+        if kernel.spec.auto_grid:
+            await race_own_configs(run, survey, self._space)
+        while not await self._search(new):
+            self._beaten_before, new = frozenset(), self._space
+        return None
+
+    async def _search(self, space: SearchSpace) -> bool:
+        """Returns False if the stored winner is out, so that the configs it had beaten must be tried too."""
+        run = self._run
+        search = self._kernel.search(space)
+        if self._kernel.spec.auto_grid and self._kernel.mode(space) == "guided":
+            known = results.for_search(run.task, run.built)
+            search = ProportionateSearch(search, self._group.device_times, self._key.kernel, known)
+        with contextlib.closing(search):
+            while True:
+                batch = search.ask()
+                candidates = run.task.candidates.without_untried().adding(batch.configs)
+                task = await (run.find_winner if batch.wants_winner else run.explore)(candidates)
+                if not batch.wants_winner:
+                    search.tell(results.for_search(task, run.built))
+                    await run.wait_for_compiles()
+                    continue
+                async with run.proven_together() as task:
+                    search.tell(results.for_search(task, run.built))
+                    stored = task.candidates.stored
+                    must_widen = bool(self._beaten_before and task.candidates[stored].exclusion)
+                    batch = batch._replace(
+                        is_last=batch.is_last and not must_widen and not search.wants_more()
+                    )
+                    await self._group.run.write(functools.partial(self._store_winner, task, space, batch))
+                if batch.is_last or (self._result and self._result.outcome == Outcome.UNSTORED):
+                    return True
+                if must_widen:
+                    return False
+
+    def _store_winner(self, task: Task, space: SearchSpace, batch: Batch) -> None:
+        kernel, readings = self._kernel, task.readings
+        if batch.is_last:
+            self._note_missing_gain(task)
+            self._group.say_once(results.advice_on_check(task))
+            if cost := results.cost_of_bits(task):
+                self._group.say(None, f"{self._key}: {cost}.")
+        self._revoke_if_wrong(task)
+        self._result = result = results.of_winner(task, partial=not batch.is_last)
+        if result is None:
+            return
+        if readings.swap.fired:
+            growth = f"swap grew by {format_size(readings.swap.growth_bytes)}"
+            self._group.say(
+                Tag.SWAP, f"{self._key}: {growth}, so its winner is not stored. The next sweep tries again."
+            )
+            self._result = replace(result, outcome=Outcome.UNSTORED, reason=growth)
+        elif readings.control.fired:
+            self._result = replace(result, outcome=Outcome.UNSTORED, reason="the card was disturbed")
+        elif kernel.store:
+            self._result = None
+            search = results.search_record(task, kernel, space, partial=not batch.is_last)
+            self._stored = kernel.store.record(
+                kernel.store.entry_of(task, kernel.spec, kernel.facts, search), self._stored
+            )
+            covers = self._stored.proof.covers
+            self._result = self._stored.as_result(
+                Outcome.TUNED, "" if covers.needs_config else covers.lookup_only
+            )
+
+    def _revoke_if_wrong(self, task: Task) -> None:
+        stored, candidates, store = self._stored, task.candidates, self._kernel.store
+        if store and stored and stored.status != "revoked" and candidates.stored:
+            raced = candidates[candidates.stored]
+            if (
+                stored.config == raced.config
+                and raced.exclusion
+                and raced.exclusion.verdict == Verdict.SCREEN
+            ):
+                store.revoke(stored, str(raced.exclusion))
+                self._stored = None
+
+    def _note_missing_gain(self, task: Task) -> None:
+        default = task.candidates.by_id.get(task.candidates.default)
+        if default and default.exclusion and not default.may_win:
+            advice = results.advice_on_default(task) if task.candidates.winner else ""
+            out = f"{self._key}: no gain is given, since the default is out: {default.exclusion}."
+            self._group.say(None, f"{out} {advice}".rstrip())
+
+    def _keep(self, stored: Entry) -> None:
+        self._result = stored.as_result(Outcome.CURRENT)
+        self._group.device_times.note(self._key, self._key_spec.calls * (stored.timing.default_us or 0.0))
+
+    def _why_none_won(self) -> str:
+        verdicts = results.verdicts(self._run.task, self._space.configs, None)
+        return results.why_none_won(self._run.task, verdicts)
+
+    def _give_up(self, exclusion: Exclusion) -> None:
+        if exclusion.verdict == Verdict.UNTRIED:
+            return self.report_winner_or(Outcome.SKIPPED, exclusion.detail or exclusion.reason)
+        if exclusion.verdict == Verdict.FOOTPRINT:
+            self._group.say(Tag.FOOTPRINT, f"{self._key}: {exclusion}.")
+        if exclusion.reason == Cause.TOO_BIG:
+            return self.report_winner_or(
+                Outcome.FAILED,
+                f"{exclusion}, which gave up after {format_duration(self._rehearsal_limit_s)}. "
+                "Give this kernel small shapes and a small grid under `rehearsal:`.",
+            )
+        return self.report_winner_or(Outcome.FAILED, f"{exclusion}.")
+
+    @property
+    def _rehearsal_limit_s(self) -> float:
+        """How long the interpreter may take to check one key's configs."""
+        return max(_LEAST_REHEARSAL_S, self._kernel.spec.rules.launch_timeout_s * 4 / 3)

@@ -1,0 +1,69 @@
+"""What a device worker is doing, kept in its heartbeat so that a crash or a hang can be blamed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from nbxtune.executor.heartbeat import Heartbeat
+from nbxtune.rules.slowness import Budget
+
+Step: TypeAlias = Literal["", "trace", "check", "race", "race alone", "tie-break", "proof"]
+Action: TypeAlias = Literal["setup", "compile", "launch"]
+"""Setup is importing the user's code, making the inputs and running the oracle. It is no config's fault."""
+
+
+class Note(NamedTuple):
+    step: Step = ""
+    candidate: str = ""
+    size: int = 0
+    """An index into the task's sizes."""
+    action: Action = "setup"
+    budget: Budget | None = None
+    """Set if the launch's deadline comes from the slowness rule."""
+    is_out_of_time: bool = False
+    """Set if the deadline is that of the whole step."""
+    part: str = ""
+    """Names the part of a proof that is running, if a crash in it need not be the candidate's fault."""
+
+
+class Activity:
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+        self._step_ends_at = math.inf
+        self.begin("")
+
+    @property
+    def note(self) -> Note:
+        return Note(*self._heartbeat.read().note or ())
+
+    def begin(self, step: Step, candidate: str = "", size: int = 0) -> None:
+        self._step, self.candidate, self._size = step, candidate, size
+        self.part = ""
+
+    def post(self, action: Action, limit_s: float, budget: Budget | None = None) -> None:
+        """Says what comes next. The worker is ended unless it posts again within `limit_s`."""
+        self._posted = action, limit_s, budget
+        left_s = self._step_ends_at - time.monotonic()
+        # A plain tuple pickles several times faster than a Note, and this comes before every launch.
+        note = self._step, self.candidate, self._size, action, budget, left_s < limit_s, self.part
+        self._heartbeat.post(note, min(limit_s, left_s))
+
+    @contextlib.contextmanager
+    def compiling(self, limit_s: float) -> Iterator[None]:
+        """Surrounds a compile that happens inside a launch, whose own deadline then starts again."""
+        launch = self._posted
+        self.post("compile", limit_s)
+        yield
+        self.post(*launch)
+
+    @contextlib.contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        self._step_ends_at = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._step_ends_at = math.inf

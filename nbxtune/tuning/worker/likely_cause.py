@@ -1,0 +1,55 @@
+"""Names the likely cause of a failed check, where the launch gives evidence for one."""
+
+from __future__ import annotations
+
+import triton
+
+from nbxtune.correctness.oracles import Judgement
+from nbxtune.guards.launches import is_tensor
+from nbxtune.model.trials import DeviceInfo
+from nbxtune.model.verdicts import Cause
+from nbxtune.triton_adapter import wrappers
+from nbxtune.triton_adapter.config_override import ConfigOverride
+from nbxtune.user_code.kernel_code import KernelCode
+
+
+def likely_cause(judgement: Judgement, override: ConfigOverride, code: KernelCode, device: DeviceInfo) -> str:
+    assert judgement.exclusion is not None
+    if judgement.looks_like_tf32 and override.used_dot and not device.is_rehearsal:
+        return (
+            "Likely cause: Triton runs an fp32 `tl.dot` in TF32. "
+            'Pass it input_precision="ieee", or set `tolerance: 1e-2`.'
+        )
+    if judgement.exclusion.reason == Cause.INPUT_CHANGED and code.reference:
+        return "If the kernel is meant to write there, have the reference do so too, or use a `check`."
+    if evidence := _grid_too_small(override, judgement.exclusion.reason == Cause.UNWRITTEN):
+        return (
+            f"Likely cause: the launch grid is a fixed tuple, which ignores the config. {evidence}. "
+            "Make it a `lambda meta:`, or give `call` a `config` parameter."
+        )
+    return judgement.exclusion.hint
+
+
+def _grid_too_small(override: ConfigOverride, left_unwritten: bool) -> str:
+    """Looks for an axis of a fixed grid that counts the call's own tiles, and too few of the config's."""
+    if not override.last_launch or not isinstance(grid := override.last_launch[2].get("grid"), tuple | list):
+        return ""
+    own = wrappers.by_name(*override.last_launch)
+    numbers = {name: value for name, value in own.items() if type(value) is int and value > 0}
+    lengths = {length for value in own.values() if is_tensor(value) for length in value.shape}
+    sizes = {*lengths, *(value for name, value in numbers.items() if name not in override.values)}
+    # An axis as long as a tensor's has one program for each row, whatever the tile.
+    axes = [axis for axis in map(int, grid) if axis not in lengths]
+    for name, tile in override.values.items():
+        if name not in numbers or type(tile) is not int or tile <= 0:
+            continue
+        for size in sorted(sizes, reverse=True):
+            had, needed = triton.cdiv(size, numbers[name]), triton.cdiv(size, tile)
+            # One axis often counts the tiles of two dimensions.
+            fits = had in axes or (left_unwritten and had > 1 and any(axis % had == 0 for axis in axes))
+            if fits and needed > had and (had > 1 or left_unwritten):
+                return (
+                    f"It is {tuple(grid)}: a length of {size} takes {had} of the call's own "
+                    f"{name}={numbers[name]}, and {needed} of {name}={tile}"
+                )
+    return ""

@@ -1,0 +1,35 @@
+"""Chooses the code that the workers run. A replay and the tests' fake device each have a subclass.
+
+torch and Triton are imported inside the functions, since the main process imports this module too.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbxtune.devices import discovery
+from nbxtune.devices.discovery import DeviceChoice
+
+if TYPE_CHECKING:
+    from nbxtune.executor.heartbeat import Heartbeat
+    from nbxtune.model.trials import Built, CompileJob
+    from nbxtune.tuning.worker.activity import Activity
+    from nbxtune.tuning.worker.runner import Runner
+
+
+class Runtime:
+    runs_kernels = True
+    """If not, nothing can be proven."""
+
+    def count_cards(self) -> int:
+        return discovery.count_cards()
+
+    def open_runner(self, choice: DeviceChoice, activity: Activity) -> Runner:
+        from nbxtune.tuning.worker.triton_runner import TritonRunner
+
+        return TritonRunner(choice, activity)
+
+    def compile(self, choice: DeviceChoice, job: CompileJob, heartbeat: Heartbeat) -> Built:
+        from nbxtune.tuning.worker.compiling import compile_binary
+
+        return compile_binary(choice, job, heartbeat)

@@ -1,0 +1,72 @@
+"""A right result is not refused for its padding or its rounding, and that lets no wrong one through."""
+
+import pytest
+import torch
+
+from nbxtune.correctness.deviation import default_tolerance
+from nbxtune.correctness.guarded_inputs import GuardedInputs
+from nbxtune.correctness.oracles import ReferenceOracle
+from nbxtune.correctness.poison import HUGE, ROUNDS, as_bytes
+from nbxtune.model.verdicts import Cause
+
+
+def oracle_for(reference, x, tolerance=None, *, has_reference=True):
+    arena = GuardedInputs({"x": x}, x.device, ROUNDS[0])
+    return ReferenceOracle(
+        arena, lambda given: reference(given["x"]), [], lambda _: tolerance, widened=has_reference
+    )
+
+
+def padded(x, rows=6, poison=None):
+    out = x.new_empty(8, x.shape[1])
+    if poison is not None:
+        as_bytes(out.untyped_storage()).fill_(poison)
+    out[:rows] = x[:rows] * 2
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int64])
+def test_padding_is_what_the_reference_leaves_unwritten_too(dtype):
+    x = torch.arange(-12, 12).reshape(6, 4).to(dtype)
+    oracle = oracle_for(padded, x)
+    right, short = (oracle.judge(padded(x, rows, HUGE), {HUGE}) for rows in (6, 5))
+    assert not right.exclusion and right.unwritten_padding == "8 of the 32 elements of result"
+    assert short.exclusion.reason == Cause.UNWRITTEN and "in 4 of 32 elements" in short.exclusion.detail
+
+
+def test_a_nan_that_the_reference_computes_is_no_padding():
+    x = torch.tensor([-1.0, 4.0])
+    oracle = oracle_for(lambda x: torch.empty_like(x).copy_(x.sqrt()), x)
+    assert not oracle.judge(x.sqrt(), {HUGE}).exclusion
+    assert oracle.judge(x.abs().sqrt(), {HUGE}).exclusion
+
+
+@pytest.mark.parametrize(("tolerance", "error", "passes"), [(None, 1, False), (1, 1, True), (1, 2, False)])
+def test_integers_differ_by_the_stated_amount_at_most(tolerance, error, passes):
+    x = torch.tensor([-128, 0, 100], dtype=torch.int8)
+    exclusion = oracle_for(torch.clone, x, tolerance).judge(x + error, {HUGE}).exclusion
+    assert (exclusion is None) == passes
+    assert passes or ("`tolerance: {int8: 1}`" in exclusion.hint) == (tolerance is None)
+
+
+USUAL = default_tolerance(torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("steepness", "options", "error", "passes"),
+    [
+        pytest.param(30, {"has_reference": False}, 3 * USUAL, True, id="noisy"),
+        pytest.param(30, {"has_reference": False}, 12 * USUAL, False, id="past the cap"),
+        pytest.param(0.1, {"has_reference": False}, 3 * USUAL, False, id="not noisy"),
+        pytest.param(30, {"has_reference": False, "tolerance": USUAL}, 3 * USUAL, False, id="written"),
+        pytest.param(30, {}, 3 * USUAL, False, id="beside a reference"),
+    ],
+)
+def test_only_an_agreed_tolerance_follows_the_kernels_rounding_noise(steepness, options, error, passes):
+    def kernel(x):
+        return (2 + (steepness * x.double()).sin()).to(x.dtype)
+
+    torch.manual_seed(0)
+    x = torch.randn(1000).half()
+    judgement = oracle_for(kernel, x, **options).judge(kernel(x) * (1 + error), {HUGE})
+    assert (judgement.exclusion is None) == passes and USUAL <= judgement.tolerance <= 4 * USUAL

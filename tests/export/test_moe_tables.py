@@ -1,0 +1,62 @@
+"""The tables for vLLM and SGLang, read back through each engine's own lookup."""
+
+from dataclasses import replace
+
+import pytest
+
+from nbxtune.model.keys import Bucket, Key
+from nbxtune.moe.shape import LayerShape
+from nbxtune.store.entry import Measurement, Proof
+from tests.built import CARD, entry, store_of
+from tests.moe.lookups import ENGINES, engine_lookup
+
+BUCKETS = {1: Bucket(1, 8), 16: Bucket(9, 58), 100: Bucket(59, 400)}
+LAYER = LayerShape("vllm", "fp8_block", 256, 128, 7168, 8, 128)
+
+
+def table(shape, **changes):
+    return [
+        entry(
+            key=Key("model/moe", "bf16", (("M", bucket), *shape.names.items())),
+            config={"BLOCK_SIZE_M": 16, "GROUP_SIZE_M": size},
+            proof=Proof("reference", 1e-3, 3e-2, ({"M": size}, {"M": bucket.high})),
+            **changes,
+        )
+        for size, bucket in BUCKETS.items()
+    ]
+
+
+@pytest.mark.skipif(not ENGINES, reason="needs vLLM and SGLang, in $NBXTUNE_TEST_ENGINES")
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("quant", "card"),
+    [("fp8_block", CARD), ("none", "NVIDIA H200 NVL"), ("int8_channel", CARD), ("fp8_tensor", CARD)],
+)
+def test_the_engine_picks_each_winner_for_the_sizes_of_its_proof(project, nbxtune, engine, quant, card):
+    shape = LAYER._replace(engine=engine, quant=quant, block=128 * (quant == "fp8_block"))
+    store_of(project.store, *(entries := table(shape, device=card, triton="3.6.0+git1a2b")))
+    ran = nbxtune("export", "--format", engine, "--out", "my tables")
+    assert "up to 400 tokens" in ran.out and ran.out.endswith(f"='{project.folder / 'my tables'}'\n")
+    look_up = engine_lookup(shape, ENGINES, project.folder / "my tables", card)
+    for each, bucket in zip(entries, BUCKETS.values(), strict=True):
+        assert look_up(bucket.low) == look_up(bucket.high) == each.config
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"status": "revoked"}, "winner of M=1..8 for M=1..50"),
+        ({"timing": Measurement("cold", 0.1, baseline_us=90.0)}, "faster at M=16"),
+    ],
+)
+def test_a_table_with_a_gap_or_a_loss_is_not_written(project, nbxtune, change, message):
+    first, middle, last = table(LAYER)
+    store_of(project.store, first, replace(middle, **change), last)
+    assert message in nbxtune("export", "--format", "vllm", "--out", "tables", expect=2).err
+    assert not (project.folder / "tables").exists()
+
+
+def test_two_layers_do_not_overwrite_one_file(project, nbxtune):
+    store_of(project.store, *table(LAYER), *table(LAYER._replace(K=4096)), entry())
+    assert "has taken the name" in nbxtune("export", "--format", "vllm", "--out", "tables", expect=1).err
+    assert "--engine sglang" in nbxtune("export", "--format", "sglang", "--out", "tables", expect=2).err

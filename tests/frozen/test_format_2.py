@@ -1,0 +1,66 @@
+"""An entry is served on the terms that it was stored with. Only ever add to these files.
+
+The first release wrote `store-of-format-1`, from the same campaign as `store`.
+"""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from nbxtune.devices.discovery import triton_version
+from nbxtune.store.entry import Entry
+from tests.built import store_of
+from tests.frozen.test_promises import holds
+
+FILES = Path(__file__).parent / "format-2"
+INTERPRETED = {"TRITON_INTERPRET": "1"}
+
+
+def stored_text(store):
+    (file,) = (FILES / store).rglob("*.json")
+    return file.read_text()
+
+
+def use(project, store):
+    """Gives the project that store's entry, as if this Triton had proven it."""
+    shutil.copytree(FILES, project.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("store*"))
+    store_of(project.store, replace(Entry.loads(stored_text(store)), triton=triton_version()))
+
+
+def served(project):
+    return project.run("run", "--", sys.executable, "app.py", env=INTERPRETED).json
+
+
+@pytest.mark.parametrize(("store", "number"), [("store-of-format-1", 1), ("store", 2)])
+def test_an_entry_is_written_again_whole_and_in_its_own_format(store, number):
+    text = stored_text(store)
+    written = json.loads(Entry.loads(text).dumps())
+    assert holds(written, json.loads(text)) and written["format"] == number
+
+
+@pytest.mark.parametrize("guard", ["ranges", "overlaps"])
+def test_a_guard_that_the_first_release_would_ignore_needs_format_2(guard):
+    old, new = (json.loads(stored_text(store)) for store in ("store-of-format-1", "store"))
+    old["proof"]["covers"][guard] = new["proof"]["covers"][guard]
+    assert json.loads(Entry.loads(json.dumps(old)).dumps())["format"] == 2
+
+
+@pytest.mark.triton
+def test_the_guards_of_format_2_are_enforced(project):
+    use(project, "store")
+    assert served(project) == ["proven", "probed"]
+
+
+@pytest.mark.triton
+def test_an_older_entry_keeps_its_terms_until_it_is_certified(project):
+    use(project, "store-of-format-1")
+    assert served(project) == ["proven", "probed", "too wide", "in place"]
+    assert "older proof" in project.invoke("show-store").out
+    project.invoke("certify", "--device", "cpu")
+    assert "older proof" not in project.invoke("show-store").out
+    assert [entry["format"] for entry in project.entries()] == [2]
+    assert served(project) == ["proven", "probed"]

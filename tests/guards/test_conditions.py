@@ -1,0 +1,63 @@
+"""Which integers and sizes a proof's launches vouch for."""
+
+import math
+import random
+import types
+
+from nbxtune.capture import seen_launches
+from nbxtune.guards.conditions import read_shape, unproven_sizes
+from nbxtune.guards.derive import derive_guards
+from nbxtune.model.guards import Guards, ProvenLaunch
+from nbxtune.model.signature import Caller, LaunchSignature
+
+FORM = LaunchSignature("kernel", Caller("call", ""), {})
+
+
+def coverage(shape, *integers):
+    seen = [ProvenLaunch(FORM, {"N": "N"}, {}, {"N": 64, **each}) for each in integers]
+    return derive_guards(seen, ["N"], shape, {"BLOCK": 32, "SPLIT": 2, "num_warps": 8})
+
+
+def test_an_integer_that_was_always_one_is_not_served_at_three():
+    covers = coverage({"N": 64}, {"alpha": 1, "rows": 1}, {"alpha": 1, "rows": 2})
+    assert unproven_sizes(covers, {"alpha": 1, "rows": 5}, {}) == []
+    assert unproven_sizes(covers, {"alpha": 3}, {}) == ["alpha is 3, and was proven only as 1"]
+
+
+def test_a_size_outside_the_key_is_served_ragged_only_if_it_was_proven_ragged():
+    covers = coverage({"N": 64, "M": 256}, {"M": 256, "K": 72, "start": 0}, {"M": 512, "K": 64, "start": 0})
+    assert unproven_sizes(covers, {"M": 96, "K": 6, "start": 5}, {}) == []
+    assert unproven_sizes(covers, {"K": 7}, {}) == ["K is 7, and was proven only at multiples of 2"]
+    assert unproven_sizes(covers, {"M": 200}, {}) == ["M is 200, and was proven only at multiples of 32"]
+
+
+def test_a_capture_keeps_launches_as_ragged_as_all_that_it_saw():
+    rng = random.Random(0)
+    for _ in range(200):
+        sizes = [16 * rng.choice([2, 4, 6, 8, 9, 12, 64]) for _ in range(6)]
+        seen = [
+            seen_launches.SeenLaunch("k", True, "fp16", {}, "", rng.randrange(99), {"M": m}, recording=str(m))
+            for m in sizes
+        ]
+        kept = seen_launches._choose([(each, 1) for each in seen]).recordings
+        assert math.gcd(*map(int, kept)) == math.gcd(*sizes)
+
+
+def test_an_integer_outside_the_key_that_was_always_one_is_held_too():
+    covers = coverage({"N": 64, "batch": 1}, {"batch": 1})
+    assert unproven_sizes(covers, {"batch": 3}, {}) == ["batch is 3, and was proven only as 1"]
+
+
+def test_a_dimension_that_moved_with_a_bucketed_name_still_has_to():
+    seen = [ProvenLaunch(FORM, {"T": "q.shape[0]"}, {"q": [t], "k": [t]}, {}, {"T": t}) for t in (17, 32)]
+    covers = derive_guards(seen, ["T"], {"T": 32}, {"BLOCK": 32})
+    assert unproven_sizes(covers, {"k.shape[0]": 20}, {"T": 20}) == []
+    assert unproven_sizes(covers, {"k.shape[0]": 200}, {"T": 20}) == [
+        "k.shape[0] is 200, and was proven only as T"
+    ]
+
+
+def test_a_keys_name_is_read_from_a_tuple():
+    covers = Guards(readers={"M": "sizes[-1]", "N": "tensors[0].shape[1]", "K": "tensors[0][0]"})
+    arguments = {"sizes": (3, 4), "tensors": (types.SimpleNamespace(shape=(5, 6)),)}
+    assert read_shape(covers, arguments) == {"M": 4, "N": 6}

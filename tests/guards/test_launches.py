@@ -1,0 +1,41 @@
+"""Overlaps between a launch's tensors, and the card's limits on its grid."""
+
+import random
+
+import pytest
+import torch
+
+from nbxtune.guards.conditions import beyond_launch_limits, unproven_overlaps
+from nbxtune.model.guards import Guards
+from nbxtune.model.overlaps import distance_if_shared
+
+
+def test_two_views_with_an_element_in_common_are_never_called_apart():
+    rng, buffer = random.Random(0), torch.arange(4 * 6 * 8).view(4, 6, 8)
+
+    def view():
+        starts = [rng.randrange(size) for size in buffer.shape]
+        parts = (slice(start, start + rng.randrange(8), rng.choice([1, 1, 2])) for start in starts)
+        return buffer[tuple(parts)].permute(rng.sample(range(3), 3))
+
+    pairs = [(view(), view()) for _ in range(2000)]
+    sharing = [pair for pair in pairs if torch.isin(*map(torch.flatten, pair)).any()]
+    assert len(sharing) > 50 and all(distance_if_shared(*pair) is not None for pair in sharing)
+
+
+def test_slices_that_take_turns_in_one_buffer_are_apart():
+    buffer = torch.zeros(8, 12)
+    assert distance_if_shared(buffer[:, :6], buffer[:, 6:]) is None
+    assert distance_if_shared(buffer[:, :7], buffer[:, 6:]) == 24
+
+
+@pytest.mark.parametrize(
+    ("proven", "is_served"), [(None, True), ((("a", "b"),), True), (((),), False), ((("a",), ("b",)), False)]
+)
+def test_a_launch_needs_one_proven_launch_with_all_of_its_overlaps(proven, is_served):
+    assert (not unproven_overlaps(Guards(overlaps=proven), ["a", "b"])) == is_served
+
+
+def test_only_the_first_axis_of_a_grid_may_be_long():
+    assert not beyond_launch_limits((2**31 - 1, 65_535, 65_535))
+    assert "65536 programs along axis 2" in beyond_launch_limits((1, 1, 65_536))

@@ -1,0 +1,222 @@
+"""Inside `torch.compile`, a launch gets the config that it would get in eager mode."""
+
+import json
+import sys
+
+import pytest
+import yaml
+
+from tests.conftest import HAS_GPU
+from tests.support import Project
+
+pytestmark = pytest.mark.triton
+without_a_card = pytest.mark.skipif(HAS_GPU, reason="notes launches in the interpreter")
+
+
+ROW_SUMS = {
+    "kernel": "library.py:row_sums_kernel",
+    "call": "library.py:row_sums",
+    "reference": "compiled_step.py:doubled_row_sums",
+    "inputs": {"x": ["rows", "columns"]},
+    "shapes": {"rows": 2, "columns": 64},
+    "grid": {"BLOCK": 64},
+    "default": {"BLOCK": 64},
+}
+
+
+def kernel(name, inputs, sizes, **config):
+    return {
+        "kernel": f"compiled_step.py:{name}_kernel",
+        "call": f"compiled_step.py:{name}",
+        "reference": f"compiled_step.py:{'scaled' if name == 'scale' else 'multiplied'}",
+        "inputs": {each: ["n"] for each in inputs},
+        "shapes": {"n": sizes},
+        "buckets": {"n": "pow2"},
+        "grid": config,
+        "default": config,
+    }
+
+
+SCENARIOS = """
+import traceable
+import compiled_step as step, json, nbxtune, pytest, torch
+from torch._dynamo.utils import counters
+
+def compiled(function, backend="eager", **options):
+    torch.compiler.reset()
+    counters.clear()
+    return torch.compile(function, backend=backend, **{"fullgraph": True, **options})
+
+def launched():
+    configs = sorted(set(traceable.launched))
+    traceable.launched.clear()
+    return configs
+
+def block(function, n=64):
+    x = torch.randn(n)
+    assert torch.equal(function(x.clone()), 2 * x)
+    return launched()[0][1]
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+seen = {}
+scale = compiled(step.scale)
+seen["sessions"] = [block(scale)]
+with nbxtune.serve():
+    seen["sessions"].append(block(scale))
+    nbxtune.set_store("empty")
+    seen["sessions"].append(block(scale))
+    with nbxtune.serve("error"), pytest.raises(Exception, match="holds nothing for this kernel"):
+        block(scale)
+    nbxtune.set_store("store")
+    seen["sessions"].append(block(scale))
+seen["sessions"].append(block(scale))
+
+nbxtune.serve()
+with torch._dynamo.config.patch(recompile_limit=1):
+    loss = compiled(step.loss, "aot_eager", dynamic=True)
+    for n in (64, 50, 100, 300, 400, 60):
+        x, weight = torch.randn(n), torch.randn(n, requires_grad=True)
+        loss(x, weight).backward()
+        assert torch.allclose(weight.grad, (2 * x * weight).cos() * 2 * x)
+        seen[n] = launched()
+seen["graphs"] = graphs()
+
+seen["in place"] = block(compiled(lambda x: step.scale(x, x)), 40)
+seen["another option"] = block(compiled(step.scale), 1000)
+with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+    seen["unknown size"] = block(compiled(lambda x: step.scale(x[x != 0])))
+seen["in a broken graph"] = block(compiled(step.scale_after_a_break, fullgraph=False), 48)
+
+import library
+with_a_hook = compiled(library.row_sums, fullgraph=False)
+assert torch.equal(with_a_hook(torch.ones(2, 64)), torch.full((2,), 128.0))
+seen["with a hook"] = launched()[0][1]
+
+def add_block(x: torch.Tensor) -> torch.Tensor:
+    return x + nbxtune.lookup("c/scale", dtype=x.dtype, n=x.numel(), default={"BLOCK": 1})["BLOCK"]
+
+add = compiled(add_block, dynamic=True)
+seen["lookup"] = [int(add(torch.zeros(n))[0]) for n in (64, 50, 300, 40, 7)], graphs()
+with pytest.raises(Exception, match="No certified entry for c/scale n=7"):
+    compiled(lambda x: x + nbxtune.lookup("c/scale", n=len(x))["BLOCK"])(torch.zeros(7))
+
+in_op = torch.library.triton_op("planted::add_block", add_block, mutates_args=())
+add = compiled(lambda x: in_op(x), "aot_eager", dynamic=True)
+seen["lookup in an op"] = [int(add(torch.zeros(n))[0]) for n in (64, 50, 300, 40, 7)], graphs()
+
+from torch._functorch._aot_autograd import autograd_cache
+with pytest.raises(autograd_cache.BypassAOTAutogradCache, match="nbxtune"):
+    autograd_cache.check_cacheable(None)
+
+from nbxtune.torch_adapter import graph_guard
+graph_guard.MOST_RECOMPILES = 1
+nbxtune.serve()
+scale = compiled(step.scale, dynamic=True)
+seen["past the limit"] = [block(scale, n) for n in (300, 64, 64, 300)], graphs()
+print(json.dumps(seen))
+"""
+
+STEP = """
+import compiled_step as step, torch
+x, weight = torch.randn(64, device=step.DEVICE), torch.randn(64, device=step.DEVICE, requires_grad=True)
+torch.compile(step.loss, fullgraph=True, backend="{}")(x, weight).backward()
+assert torch.allclose(weight.grad, (2 * x * weight).cos() * 2 * x, atol=1e-5)
+"""
+
+
+@pytest.fixture(scope="module")
+def scenarios(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("compiled"))
+    project.environment["TRITON_INTERPRET"] = "1"
+    project.run(
+        "sweep",
+        project.campaign(
+            scale=kernel("scale", "x", 64, BLOCK=32, num_warps=2),
+            limited=kernel("scale", "x", 1024, BLOCK=256, maxnreg=64),
+            row_sums=ROW_SUMS,
+            multiply=kernel("multiply", "xy", [64, 128], BLOCK=64),
+        ),
+    )
+    project.write("scenarios.py", "import nbxtune\nnbxtune.set_store('store')" + SCENARIOS)
+    ran = project.run("scenarios.py", command=[sys.executable], env={"NBXTUNE_STORE": ""})
+    return json.loads(ran.out), "\n".join(ran.lines("MISS"))
+
+
+@without_a_card
+def test_a_training_step_gets_each_sizes_winners_with_a_graph_for_each_set_of_them(scenarios):
+    seen, _ = scenarios
+    assert seen["64"] == seen["50"] == seen["60"] == [["multiply", 64, 4], ["scale", 32, 2]]
+    assert seen["100"] == [["multiply", 64, 4], ["scale", 16, 4]]
+    assert seen["300"] == seen["400"] == [["multiply", 16, 4], ["scale", 16, 4]]
+    assert seen["graphs"] == 3
+
+
+@without_a_card
+def test_a_graph_follows_the_store_and_the_end_of_serving(scenarios):
+    assert scenarios[0]["sessions"] == [16, 32, 16, 32, 16]
+
+
+@without_a_card
+def test_a_caller_keeps_its_name_after_a_graph_break(scenarios):
+    assert scenarios[0]["in a broken graph"] == 16
+    assert "it is launched by scale_after_a_break, and" in scenarios[1]
+
+
+@without_a_card
+def test_a_launch_that_dynamo_cannot_trace_is_handled_as_in_eager_mode(scenarios):
+    assert scenarios[0]["with a hook"] == 64
+
+
+@without_a_card
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("in place", "lies at the start of"),
+        ("another option", "Inductor would leave out maxnreg=64"),
+        ("unknown size", "a size depends on a tensor's values"),
+    ],
+)
+def test_what_was_not_proven_or_cannot_be_checked_is_a_miss(scenarios, case, reason):
+    seen, misses = scenarios
+    assert seen[case] == 16 and reason in misses
+
+
+@without_a_card
+def test_recompiling_has_a_limit(scenarios):
+    seen, misses = scenarios
+    assert seen["past the limit"] == [[16, 16, 16, 16], 2] and "recompiled for 1 sets" in misses
+
+
+@without_a_card
+def test_lookup_answers_at_each_dynamic_size(scenarios):
+    assert scenarios[0]["lookup"] == scenarios[0]["lookup in an op"] == [[32, 32, 1, 32, 1], 2]
+
+
+def test_a_compiled_step_is_captured_swept_and_served(project):
+    project.write(
+        "app.py", STEP.format("inductor") if HAS_GPU else "import traceable" + STEP.format("aot_eager")
+    )
+    captured = project.run("capture", "--out", "app.yaml", "--", sys.executable, "app.py")
+    assert "Those that Inductor generates are left to it" in captured.err
+    kernels = yaml.safe_load((project.folder / "app.yaml").read_text())["kernels"]
+    assert {name: each["captured"]["keys"][0]["calls"] for name, each in kernels.items()} == {
+        "multiply_kernel": 3,
+        "scale_kernel": 2,
+    }
+    project.run("sweep", "app.yaml")
+    assert "5 hits, 0 misses" in project.run("run", "--", sys.executable, "app.py").err
+
+
+def test_a_torch_without_the_way_in_is_named_once_and_fails_strict(project):
+    source = """
+    import nbxtune, pytest, torch._dynamo
+    del torch._higher_order_ops.triton_kernel_wrap.TritonHOPifier.call_triton_kernel
+    with nbxtune.serve():
+        for function in (lambda x: x + 1, lambda x: x + 2):
+            torch.compile(function, backend="eager")(torch.ones(1))
+    with nbxtune.serve("error"), pytest.raises(Exception, match="cannot reach launches"):
+        torch.compile(lambda x: x + 3, backend="eager")(torch.ones(1))
+    """
+    assert project.python(source).err.count("cannot reach launches inside torch.compile") == 1

@@ -1,0 +1,61 @@
+"""How a sweep treats what `grid: auto` proposes, on a fake card."""
+
+import itertools
+import math
+
+import pytest
+
+from nbxtune.model.trials import Survey
+from tests.fake_device import Crash, FakeRunner, kernel
+
+
+@pytest.fixture
+def sweep(project, nbxtune, fake, monkeypatch):
+    def run(own, guessed, **sizes):
+        survey = Survey(own[0], tuple(own), guessed=tuple(guessed))
+        monkeypatch.setattr(FakeRunner, "propose", lambda *_: survey)
+        auto = {**kernel(1), "kernel": "sound.py:axpy_kernel", "grid": "auto"}
+        return nbxtune(
+            "sweep", project.campaign(**{k: {**auto, "shapes": {"n": n}} for k, n in sizes.items()})
+        )
+
+    return run
+
+
+def blocks(*values):
+    return [{"BLOCK": value} for value in values]
+
+
+def test_the_best_of_the_authors_list_stays_unless_it_is_clearly_beaten(project, fake, sweep):
+    fake.times_us = {1: 300, 2: 100, 3: 99.5, 4: 50}
+    sweep(blocks(1, 2), blocks(3), tied=1)
+    sweep(blocks(1, 2), blocks(3, 4), beaten=2)
+    beaten, tied = project.entries()
+    assert (tied["config"], beaten["config"]) == ({"BLOCK": 2}, {"BLOCK": 4})
+    assert beaten["timing"]["default"] == {"BLOCK": 2}
+    assert beaten["timing"]["default_us"] == pytest.approx(100, abs=1)
+
+
+def test_a_guess_that_crashes_is_no_fault(fake, sweep):
+    def trouble(step, _card, _shape, config):
+        if step == "check" and config["BLOCK"] == 16:
+            raise Crash("an illegal address")
+
+    fake.trouble = trouble
+    ran = sweep(blocks(64), blocks(16, 32), k=1)
+    assert ran.verdicts() == {16: "fault", 32: "won", 64: "beaten"} and not ran.lines("FAULT")
+
+
+def test_effort_follows_the_share_of_device_time(project, fake, sweep):
+    sizes = [2**power for power in range(4, 9)]
+    space = [
+        dict(zip(("BLOCK", "N", "K", "G"), each, strict=True)) for each in itertools.product(sizes, repeat=4)
+    ]
+    fake.time_us = lambda shape, config: (
+        shape["n"] * (10 + sum((math.log2(v) - 7) ** 2 for v in config.values()))
+    )
+    sweep(space[:1], space[1:], light=5, heavy=500)
+    checked = [shape["n"] for _, shape, _ in fake.steps("check")]
+    assert checked.count(5) < 30 < checked.count(500)
+    heavy, _ = project.entries()
+    assert set(heavy["config"].values()) == {128}

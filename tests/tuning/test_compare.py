@@ -1,0 +1,89 @@
+"""`compare` finds a real difference between two versions, and claims no other."""
+
+import random
+
+import pytest
+
+from nbxtune.model.comparison import Change
+from nbxtune.rules import difference
+from tests.fake_device import QUIET_CONTROL_US, WRONG, kernel
+from tests.support import axpy
+
+
+@pytest.fixture
+def compare(project, nbxtune, fake):
+    def run(old, new, expect=0):
+        files = project.campaign("old.yaml", k=old), project.campaign("new.yaml", k=new)
+        return nbxtune("compare", *files, "--json", expect=expect)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("new_us", "verdict", "code"), [(950, "faster", 0), (1050, "slower", 1), (1010, "too close to call", 0)]
+)
+def test_the_winners_times_decide(project, compare, fake, new_us, verdict, code):
+    fake.times_us = {16: 2000, 32: 1000, 64: new_us}
+    ran = compare(kernel(16, 32), kernel(16, 64), expect=code)
+    (key,) = ran.json["keys"]
+    assert (key["verdict"], key["old"]["config"], key["new"]["config"]) == (
+        verdict,
+        {"BLOCK": 32},
+        {"BLOCK": 64},
+    )
+    assert key["ratio"] == pytest.approx(1000 / new_us, abs=0.002) and f"1 {verdict}" in ran.err
+    assert not project.store.exists()
+
+
+def test_luck_in_tuning_favours_neither_version(compare, fake):
+    def time_us(shape, config):
+        # The first sweep is misled about BLOCK=32, and picks the slower config.
+        return 1200 if config["BLOCK"] == 32 and not fake.steps("prove") else 1000 + 2 * config["BLOCK"]
+
+    fake.time_us = time_us
+    ran = compare(kernel(32, 64), kernel(32, 64))
+    assert ["BLOCK=64" in line for line in ran.lines("WINNER")] == [True, False]
+    assert ran.json["keys"][0]["verdict"] == "too close to call"
+
+
+def test_a_wrong_new_version_fails_and_a_wrong_old_one_does_not(compare, fake):
+    fake.trouble = lambda step, card, shape, config: WRONG if config == {"BLOCK": 64} else None
+    assert compare(kernel(32), kernel(64), expect=1).json["keys"][0]["verdict"] == "wrong"
+    assert "the old version failed" in compare(kernel(64), kernel(32)).json["keys"][0]["reason"]
+
+
+def test_a_disturbed_card_gives_no_verdict(compare, fake):
+    fake.control_us = 2 * QUIET_CONTROL_US
+    assert compare(kernel(32), kernel(64), expect=3).json["keys"][0]["verdict"] == "not timed"
+
+
+def test_only_like_keys_are_tuned_and_compared(compare, fake):
+    ran = compare(kernel(32, shapes={"n": [1, 2]}), kernel(32, shapes={"n": [2, 3]}))
+    assert {key["key"]["n"]: key["reason"] for key in ran.json["keys"]} == {
+        1: "only the old version has it",
+        2: "",
+        3: "only the new version has it",
+    }
+    assert {shape["n"] for _, shape, _ in fake.steps("check")} == {2}
+    assert "timed cold, and the other warm" in compare(kernel(32), kernel(32, timing="warm"), expect=2).err
+
+
+def test_noise_is_not_taken_for_a_difference_and_does_not_hide_five_percent():
+    rng = random.Random(0)
+
+    def verdict(new_us):
+        old, new = ([us * rng.gauss(1, 0.01) for _ in range(difference.ROUNDS)] for us in (100, new_us))
+        return difference.judge(old, new)[0]
+
+    assert {verdict(100) for _ in range(300)} == {Change.TOO_CLOSE}
+    assert {verdict(105) for _ in range(300)} == {Change.SLOWER}
+
+
+def test_two_folders_may_hold_modules_of_one_name(project):
+    source = (project.folder / "sound.py").read_text()
+    for folder, parameter in (("old", "BLOCK"), ("new", "TILE")):
+        project.write(f"{folder}/mine.py", source.replace("BLOCK", parameter))
+        code = {name: axpy()[name].replace("sound.py", "mine") for name in ("kernel", "call", "reference")}
+        project.campaign(f"{folder}/c.yaml", k=axpy(**code, grid={parameter: [64]}, values="declared"))
+    (key,) = project.run("compare", "old/c.yaml", "new/c.yaml", "--json", expect=None).json["keys"]
+    assert (key["old"]["config"], key["new"]["config"]) == ({"BLOCK": 64}, {"TILE": 64})
