@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, cast, get_args
 from nbxtune.devices import discovery
 from nbxtune.model.errors import UsageError
 from nbxtune.model.events import Listener, RunResult
+from nbxtune.model.flags import read_flag
 from nbxtune.model.keys import Config
 from nbxtune.model.spec import SearchName
 from nbxtune.model.units import parse_duration_s, parse_share
@@ -61,7 +62,7 @@ def sweep(
         raise UsageError("Name a campaign to sweep, as in: nbxtune sweep campaigns/sr.yaml")
     if search not in (None, *get_args(SearchName)):
         raise UsageError(f"Unknown search {search!r}. Use one of {', '.join(get_args(SearchName))}.")
-    budget_s = None if budget is None else _read("--budget", parse_duration_s, budget)
+    budget_s = None if budget is None else read_flag("--budget", parse_duration_s, budget)
     if replay is not None and _address(ray):
         raise UsageError("--replay starts no workers, so it cannot run on Ray. Leave out --ray.")
     with contextlib.ExitStack() as stack:
@@ -107,7 +108,7 @@ def certify(
 ) -> RunResult:
     """Proves and times this device's entries again, as `nbxtune certify` does. It reports as `sweep` does."""
     began = time.monotonic()
-    share = _read("--max-slowdown", parse_share, max_slowdown)
+    share = read_flag("--max-slowdown", parse_share, max_slowdown)
     with _executor(device, _address(ray)) as executor, _console(console, verbose) as listener:
         from nbxtune.tuning.certify import certify
         from nbxtune.tuning.options import CertifyOptions
@@ -151,7 +152,7 @@ def sweep_options(
     from nbxtune.store.store import Store
     from nbxtune.tuning.options import SweepOptions
 
-    budget_s = None if budget is None else _read("--budget", parse_duration_s, budget)
+    budget_s = None if budget is None else read_flag("--budget", parse_duration_s, budget)
     shared = _shared(store, None, only, seed, None, None)
     options = SweepOptions(**shared, budget_s=budget_s, jobs=jobs, **others)
     Store(options.store or directory()).require_writable()
@@ -238,10 +239,3 @@ def _shared(
         "only": (only,) if isinstance(only, str) else tuple(only),
         **({} if seed is None else {"seed": seed}),
     }
-
-
-def _read(flag: str, parse: Any, written: object) -> float:
-    try:
-        return float(parse(written))
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None

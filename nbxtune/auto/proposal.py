@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-
-from triton.runtime.autotuner import Heuristics
 
 from nbxtune.auto.grid_inference import GridInference, GridSample
 from nbxtune.auto.space import Space
@@ -29,8 +26,8 @@ _MOST_PRUNED = 1500
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One launch of the kernel, as the host code makes it."""
+class DefaultLaunch:
+    """One launch of the kernel, with the config that it has when nbxtune sets none."""
 
     kernel: Any
     args: Any
@@ -63,8 +60,8 @@ class Launch:
 
 
 def propose(
-    timed: Sequence[Launch],
-    others: Sequence[Launch],
+    timed: Sequence[DefaultLaunch],
+    others: Sequence[DefaultLaunch],
     listed: Collection[str],
     *,
     frees_slots: bool,
@@ -99,7 +96,7 @@ def propose(
     )
 
 
-def _tiling(timed: Sequence[Launch], others: Sequence[Launch], frees_slots: bool) -> Tiling:
+def _tiling(timed: Sequence[DefaultLaunch], others: Sequence[DefaultLaunch], frees_slots: bool) -> Tiling:
     """Returns the first launch's tiling, with all held that has to be in any launch."""
     kernel = timed[0].kernel
     function, tuner = wrappers.python_function(kernel), wrappers.autotuner(kernel)
@@ -117,9 +114,8 @@ def _tiling(timed: Sequence[Launch], others: Sequence[Launch], frees_slots: bool
     held = first.held
     for each in rest:
         held = {name: reason for name, reason in each.held.items() if name in first.free} | held
-    heuristics = (each.values for each in wrappers.layers(kernel) if isinstance(each, Heuristics))
     for reason, names in (
-        (Held.HEURISTIC, itertools.chain(*heuristics)),
+        (Held.HEURISTIC, wrappers.set_by_heuristics(kernel)),
         (Held.IN_KEY, getattr(tuner, "keys", ())),
         (Held.VARYING, (name for name in first.free if len({each.final.get(name) for each in timed}) > 1)),
     ):
@@ -128,7 +124,7 @@ def _tiling(timed: Sequence[Launch], others: Sequence[Launch], frees_slots: bool
 
 
 def _launch_grid(
-    launches: Sequence[Launch], tiling: Tiling, searched: Sequence[str], authors: Collection[str]
+    launches: Sequence[DefaultLaunch], tiling: Tiling, searched: Sequence[str], authors: Collection[str]
 ) -> tuple[str, list[str], set[str]]:
     """Returns formulas for the launch grid, the tiles that need them, and those that no grid can follow."""
     first = launches[0]
@@ -154,7 +150,7 @@ def _launch_grid(
         stuck |= {name for name in following if axes.index(None) in tiling.tiles[name].axes}
 
 
-def _has_a_grid(launches: Sequence[Launch], config: Config) -> bool:
+def _has_a_grid(launches: Sequence[DefaultLaunch], config: Config) -> bool:
     try:
         grids = [(each.grid(config), each.grid(each.config)) for each in launches]
     except Exception:
@@ -162,7 +158,7 @@ def _has_a_grid(launches: Sequence[Launch], config: Config) -> bool:
     return not any(beyond_launch_limits(new) or (all(own) and not all(new)) for new, own in grids)
 
 
-def _kept_by_pruning(launch: Launch, configs: list[Config]) -> list[Config]:
+def _kept_by_pruning(launch: DefaultLaunch, configs: list[Config]) -> list[Config]:
     """A config that the kernel's own pruning drops is never served."""
     tuner = wrappers.autotuner(launch.kernel)
     if not (tuner and tuner.early_config_prune):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +17,7 @@ from nbxtune.auto.symbols import Symbol, Value
 from nbxtune.model.expressions import Expression, ExpressionError
 from nbxtune.triton_adapter import wrappers
 from nbxtune.triton_adapter.fingerprint import nodes_of
-from nbxtune.triton_adapter.references import cells_of
+from nbxtune.triton_adapter.references import look_up, visible_to
 
 _MOST_NESTED_CALLS = 12
 _UNARY: dict[type, str] = {ast.Not: "(not {})", ast.USub: "(-{})"}
@@ -60,7 +59,7 @@ class _Body:
 
     def __init__(self, function: Any, operations: Operations, flags: Mapping[str, Any], depth: int) -> None:
         self._function, self._operations, self._flags, self._depth = function, operations, flags, depth
-        self._outside = vars(builtins) | function.__globals__ | cells_of(function)
+        self._visible = visible_to(function)
         self._names: dict[str, Value] = {}
         self._result: Value | None = None
 
@@ -226,12 +225,7 @@ class _Body:
         return self._operations.unknown([*args, *keywords.values()])
 
     def _resolve(self, node: ast.expr) -> Any:
-        """Returns the object that a name or a dotted name from outside the function stands for, or None."""
-        if isinstance(node, ast.Attribute):
-            return getattr(self._resolve(node.value), node.attr, None)
-        return (
-            self._outside.get(node.id) if isinstance(node, ast.Name) and node.id not in self._names else None
-        )
+        return look_up(node, self._visible, self._names)
 
 
 def _constant(value: Any) -> Value:

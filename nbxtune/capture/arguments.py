@@ -14,7 +14,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nbxtune.auto.space import MOST_DOUBLINGS, doublings
@@ -25,6 +24,7 @@ from nbxtune.triton_adapter import intercept, wrappers
 from nbxtune.triton_adapter.config_values import stored_value
 from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
 from nbxtune.triton_adapter.launch_grid import GridArguments
+from nbxtune.triton_adapter.wrappers import is_reinterpreted
 from nbxtune.user_code.saved_objects import triton_dtype
 
 _MOST_GRIDS = 1500
@@ -47,7 +47,7 @@ def encode(name: str, value: Any, other: Callable[[str, Any], Any]) -> Any:
         if hasattr(value, "_fields"):
             return {"class": other(name, type(value)), "items": items}
         return items if isinstance(value, tuple) else {"list": items}
-    if isinstance(value, TensorWrapper):
+    if is_reinterpreted(value):
         return {"reinterpreted": encode(name, value.base, other), "as": encode(name, value.dtype, other)}
     if is_descriptor(value) and dataclasses.is_dataclass(value):
         # A field at its default is left out, since another version of Triton may not have it.
@@ -77,7 +77,7 @@ def decode(data: Any, other: Callable[[dict[str, Any]], Any]) -> Any:
         case {"triton_dtype": name}:
             return triton_dtype(name)
         case {"reinterpreted": base, "as": dtype}:
-            return TensorWrapper(decode(base, other), decode(dtype, other))
+            return triton.reinterpret(decode(base, other), decode(dtype, other))
         case {"descriptor": fields}:
             kind = other(data["class"]) if "class" in data else TensorDescriptor
             return _descriptor(kind, {field: decode(item, other) for field, item in fields.items()})

@@ -20,10 +20,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from nbxtune.capture.recording import RecordedLaunch, write_whole
+from nbxtune.capture.recording import RecordedLaunch
 from nbxtune.capture.seen_launches import SeenKernel
 from nbxtune.model.errors import UsageError
 from nbxtune.model.keys import digest
+from nbxtune.store.files import write_atomically
 
 
 class Destination:
@@ -92,7 +93,7 @@ class Destination:
         for name in names:
             # In two steps, since a move is a copy if the folder is a link to another disk.
             os.replace(shutil.move(staging / name, self.folder / f".draft-{name}"), self.folder / name)
-        write_whole(file, content)
+        write_atomically(file, content)
         # The capture is saved by now, and an unused recording does no harm.
         with contextlib.suppress(OSError):
             self._remove_unused_recordings(file)

@@ -41,13 +41,13 @@ def _of_kernel(keys: Sequence[tuple[SeenKey, KeyResult, Entry | None]]) -> Kerne
     for seen, result, entry in keys:
         if not (entry and entry.is_served):
             statuses.append("dropped" if entry and entry.status == "revoked" else str(result.outcome))
-            misses[f"{result.key.dtype} {result.key.sizes}: it has no winner"] += seen.calls
+            misses[f"{result.key.label}: it has no winner"] += seen.calls
             continue
         statuses += [entry.status, *["partial"] * entry.search.partial]
         own_us = entry.timing.default_us or entry.time_us
         for launch, calls in seen.launches:
             if why := _why_not_served(entry, launch):
-                misses[f"{result.key.dtype} {result.key.sizes}: {why}"] += calls
+                misses[f"{result.key.label}: {why}"] += calls
             before_us += calls * own_us
             after_us += calls * (own_us if why else entry.time_us)
     first = keys[0][1]

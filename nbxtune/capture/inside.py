@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from types import CodeType
-from typing import Any
 
 from nbxtune.capture.locating import Locator
 from nbxtune.model import process_mode
@@ -14,7 +12,7 @@ from nbxtune.serving.boot import sitecustomize as boot
 from nbxtune.serving.notices import say
 from nbxtune.torch_adapter.eager import force_eager, on_compile
 from nbxtune.triton_adapter import intercept, rebuilding
-from nbxtune.triton_adapter.dispatch import Decide, Dispatcher, FirstViable
+from nbxtune.triton_adapter.dispatch import Decide, Dispatcher, unserved
 
 
 def start(folder: str, initial_path: list[str], *, campaign_folder: str, grid: str = "") -> None:
@@ -37,7 +35,7 @@ def start(folder: str, initial_path: list[str], *, campaign_folder: str, grid: s
             return Recorder(Path(folder), locator, on_failure, auto=grid == "auto").decide
         except Exception as error:
             on_failure(error)
-            return _only_launch
+            return unserved
 
     force_eager()
     on_compile(lambda: boot.set_flag(folder, boot.COMPILES))
@@ -45,7 +43,3 @@ def start(folder: str, initial_path: list[str], *, campaign_folder: str, grid: s
     rebuilding.note_origins()
     intercept.handler = Dispatcher(lambda *launch: decider(os.getpid())(*launch), os.getpid).handle
     process_mode.is_capturing = True
-
-
-def _only_launch(kernel: Any, _code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
-    return FirstViable(kernel, args, kwargs)

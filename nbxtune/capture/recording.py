@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from nbxtune.model.json_data import from_data, to_data
 from nbxtune.model.keys import Config, digest
 from nbxtune.model.signature import Caller
+from nbxtune.store.files import write_atomically
 
 FORMAT = 1
 _LARGEST_BYTES = 4_000_000
@@ -85,18 +85,8 @@ def write_data(folder: Path, data: dict[str, Any]) -> str:
     data = {"format": FORMAT, **data}
     name = digest(data)[:10]
     if not (file := folder / f"{name}.json").exists():
-        write_whole(file, f"{json.dumps(data)}\n".encode())
+        write_atomically(file, f"{json.dumps(data)}\n".encode())
     return name
-
-
-def write_whole(file: Path, content: bytes) -> None:
-    """Writes under another name first, so that a full disk or a kill never leaves half a file."""
-    draft = file.with_name(f".draft-{os.urandom(8).hex()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def checked_name(name: str) -> str:

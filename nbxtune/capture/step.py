@@ -33,7 +33,7 @@ from nbxtune.store.store import Store
 from nbxtune.torch_adapter.eager import force_eager
 from nbxtune.triton_adapter import intercept, wrappers
 from nbxtune.triton_adapter.configured_launch import repeated_launch
-from nbxtune.triton_adapter.dispatch import Decide, Dispatcher, FirstViable
+from nbxtune.triton_adapter.dispatch import Decide, Dispatcher, FirstViable, unserved
 
 # Two right results may each be a tolerance, or the unserved step's own deviation, away from the truth.
 _MARGIN = 2
@@ -114,13 +114,13 @@ class Step:
             or _MARGIN * max(default_tolerance(each.dtype), loosest * each.is_floating_point())
             for each in first
         ]
-        if problem := self._problem_with(self._run(self._step, _unserved)):
+        if problem := self._problem_with(self._run(self._step, unserved)):
             raise UsageError(
                 f"{name} is not repeatable: in a second run, {problem}. "
                 "Have it start from the same inputs, weights and gradients each time."
             )
         if self._reference:
-            self._expected = self._run(self._reference, _unserved)
+            self._expected = self._run(self._reference, unserved)
             deviations = self._deviations(first)
             if max(deviations) > (self._tolerance or _NOT_ROUNDING):
                 raise UsageError(
@@ -178,10 +178,6 @@ class Step:
             intercept.handler = outer
             if outer is None:
                 intercept.uninstall()
-
-
-def _unserved(kernel: Any, _code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
-    return FirstViable(kernel, args, kwargs)
 
 
 def _deviation(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import torch
 
-from nbxtune.capture.recording import NotCapturableError, RecordedStorage, checked_name, write_whole
+from nbxtune.capture.recording import NotCapturableError, RecordedStorage, checked_name
 from nbxtune.correctness.poison import as_bytes
 from nbxtune.model.dtypes import DTYPES, dtype_name
 from nbxtune.model.units import format_size
+from nbxtune.store.files import write_atomically
 
 LARGEST_KEPT_BYTES = 64_000_000
 MOST_KEPT_BYTES = 512_000_000
@@ -62,7 +63,7 @@ class StorageRecorder:
             if self._kept_bytes + len(packed) > MOST_KEPT_BYTES:
                 raise NotCapturableError(f"the integers kept have reached {format_size(MOST_KEPT_BYTES)}")
             self._kept_bytes += len(packed)
-            write_whole(file, packed)
+            write_atomically(file, packed)
         return file.name
 
 

@@ -13,11 +13,23 @@ import nbxtune
 from nbxtune.cli import programs, publishing, starting, stores, streams, tuning
 from nbxtune.cli.outcome import BAD_USAGE, FAULT, print_error
 
+_COMMANDS_BY_JOB = {
+    "Make a program faster": ("tune", "run", "capture"),
+    "Tune the kernels of a campaign file": ("init", "plan", "sweep", "certify", "compare"),
+    "Read and deliver the results": ("show-store", "explain", "report", "export"),
+    "Look after stores": ("diff", "merge", "prune"),
+}
+
 
 class _Commands(TyperGroup):
-    """Under `--json`, also prints a JSON document for a mistake in the flags."""
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Lists the commands under a heading for each job."""
+        for job, names in _COMMANDS_BY_JOB.items():
+            with formatter.section(job):
+                formatter.write_dl([(n.ljust(10), self.commands[n].get_short_help_str(80)) for n in names])
 
     def invoke(self, ctx: Any) -> Any:
+        """Under `--json`, also prints a JSON document for a mistake in the flags."""
         try:
             return super().invoke(ctx)
         except Exception as error:
@@ -49,7 +61,10 @@ def _about(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Makes Triton kernels faster, and stores only winners that it has checked. Start with `tune`."""
+    """Makes Triton kernels faster, and stores only winners that it has checked.
+
+    To begin: nbxtune tune -- python app.py
+    """
 
 
 for commands in (programs, starting, tuning, stores, publishing):

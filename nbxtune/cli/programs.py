@@ -17,6 +17,7 @@ import nbxtune
 from nbxtune.cli import options
 from nbxtune.cli.outcome import finish, for_people, reporting_errors
 from nbxtune.model.errors import UsageError
+from nbxtune.model.flags import read_flag
 from nbxtune.model.units import parse_duration_s
 from nbxtune.serving.on_miss import ON_MISS
 from nbxtune.store.settings import absolute
@@ -76,7 +77,7 @@ def tune(
                     sweep_options,
                     out=out and out.expanduser(),
                     force=force,
-                    stop_after_s=read_stop_after(stop_after),
+                    stop_after_s=_stop_after_s(stop_after),
                     verbose=verbose,
                     console=for_people(as_json),
                 )
@@ -102,7 +103,7 @@ def capture(
     from nbxtune.capture.campaign_text import AUTO
 
     with reporting_errors(as_json=False):
-        seconds = read_stop_after(stop_after)
+        seconds = _stop_after_s(stop_after)
         captured = capturing.capture(
             command or [], out.expanduser(), force=force, stop_after_s=seconds, fields=AUTO if auto else None
         )
@@ -131,11 +132,8 @@ def run(
     _end_as_the_program_did(code)
 
 
-def read_stop_after(written: str | None) -> float:
-    try:
-        return math.inf if written is None else parse_duration_s(written)
-    except ValueError as error:
-        raise UsageError(f"--stop-after: {error}") from None
+def _stop_after_s(written: str | None) -> float:
+    return math.inf if written is None else read_flag("--stop-after", parse_duration_s, written)
 
 
 @contextlib.contextmanager

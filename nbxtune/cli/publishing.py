@@ -15,6 +15,7 @@ from nbxtune.cli import options, stores
 from nbxtune.cli.outcome import finish, for_people, reporting_errors
 from nbxtune.export.formats import FORMATS, Exported, Request
 from nbxtune.model.errors import StoreError, UsageError
+from nbxtune.model.flags import read_flag
 from nbxtune.model.json_data import to_data
 from nbxtune.model.text import count
 from nbxtune.model.units import parse_share
@@ -121,10 +122,7 @@ def export(
         chosen, source = FORMATS[name], stores.chosen_store(store)
         if chosen.is_folder and out is None:
             raise UsageError(f"The {name} format is a folder. Name one with --out.")
-        try:
-            share = parse_share(within)
-        except ValueError as error:
-            raise UsageError(f"--within: {error}") from None
+        share = read_flag("--within", parse_share, within)
         if run:
             run_record.find_journal(run := run.expanduser())
         listing = store_view.narrowed(source.list(), kernel)
@@ -153,7 +151,7 @@ def _by_kernel(opening: str, remarks: list[tuple[Entry, str]]) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[Slot, str]] = {}
     for entry, remark in remarks:
         keys = groups.setdefault((entry.key.kernel, remark), {})
-        keys[slot_of(entry)] = f"{entry.key.dtype} {entry.key.sizes}".rstrip()
+        keys[slot_of(entry)] = entry.key.label
     for (kernel, remark), keys in groups.items():
         shown = "; ".join([*keys.values()][:_KEYS_SHOWN]) + "; ..." * (len(keys) > _KEYS_SHOWN)
         yield f"{opening} {count(len(keys), 'entry', 'entries')} ({shown}) of {kernel}: {remark}."

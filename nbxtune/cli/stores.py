@@ -15,7 +15,8 @@ from typer import Argument, Option
 import nbxtune
 from nbxtune.cli import options
 from nbxtune.cli.outcome import finish, reporting_errors
-from nbxtune.model.errors import StoreError, UsageError
+from nbxtune.model.errors import StoreError
+from nbxtune.model.flags import read_flag
 from nbxtune.model.units import parse_share
 from nbxtune.report.screen import Screen
 from nbxtune.store.settings import absolute
@@ -103,10 +104,8 @@ def diff(
     from nbxtune.store.diff import compare
 
     with reporting_errors(as_json), garbage_collector_paused():
-        try:
-            judge = functools.partial(regression.judge, max_slowdown=parse_share(max_slowdown))
-        except ValueError as error:
-            raise UsageError(f"--max-slowdown: {error}") from None
+        share = read_flag("--max-slowdown", parse_share, max_slowdown)
+        judge = functools.partial(regression.judge, max_slowdown=share)
         comparison = compare(existing(old).list(), existing(new).list(), judge)
         warn_of(comparison.unreadable, comparison.conflicts)
         if not as_json:

@@ -60,7 +60,7 @@ def sweep(
     verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
-    """Tune every key that has no current entry."""
+    """Tune a campaign, and store the winners that are not there yet."""
     with reporting_errors(as_json):
         result = nbxtune.sweep(
             campaigns or (),
@@ -103,7 +103,7 @@ def certify(
     verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
-    """Prove and time this device's entries again."""
+    """Prove and time this device's stored winners again."""
     with reporting_errors(as_json):
         result = nbxtune.certify(
             campaigns or (),
@@ -134,7 +134,7 @@ def compare(
     seed: options.Seed = None,
     as_json: options.Json = False,
 ) -> None:
-    """Tune two versions of a kernel, and time them against each other."""
+    """Tune two versions of a kernel, and say which is faster."""
     from nbxtune.report import comparison_view
 
     with reporting_errors(as_json):

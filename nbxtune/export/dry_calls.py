@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
 
 from nbxtune.capture.replay import CapturedCode
 from nbxtune.devices.discovery import DeviceChoice
@@ -13,30 +12,10 @@ from nbxtune.export.relaunching import Job, NotExportableError
 from nbxtune.model.keys import Config
 from nbxtune.model.spec import Problem
 from nbxtune.model.trials import KernelFacts
-from nbxtune.triton_adapter import wrappers
-from nbxtune.triton_adapter.config_values import stored_config
-from nbxtune.triton_adapter.tracing import Tracing
+from nbxtune.triton_adapter.tracing import Launch, Tracing
 from nbxtune.tuning.stored_entry import fingerprint_of, what_changed
 from nbxtune.user_code.host_code import HostCode
 from nbxtune.user_code.kernel_code import KernelCode
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    args: Any
-    kwargs: dict[str, Any]
-
-    @property
-    def own_configs(self) -> list[Config]:
-        """What the kernel's pruning keeps of its author's list."""
-        return [stored_config(each) for each in wrappers.own_live_configs(*self)]
-
-    def completed(self, config: Config) -> Config:
-        """Returns a swept config with the values that it took from the author's list."""
-        if (tuner := wrappers.autotuner(self.kernel)) is None:
-            return config
-        own = wrappers.own_config_for(tuner, self.args, wrappers.at_autotuner(*self), config)
-        return stored_config(own) | config
 
 
 @contextlib.contextmanager
@@ -58,7 +37,7 @@ class DryCalls:
 
     def launches(self, job: Job, problem: Problem) -> list[Launch]:
         """Returns the call's launches of the tuned kernel."""
-        return [Launch(*each) for each in self._trace(job, problem, None).launches or ()]
+        return self._trace(job, problem, None).launches
 
     def compile(self, job: Job, problem: Problem, config: Config) -> None:
         """Puts the binaries that the call needs under this config into Triton's cache."""
@@ -75,8 +54,7 @@ class DryCalls:
             code = self.code(job)
             inputs = code.inputs(problem, self.device.torch_device)
             configs = [] if config is None else [code.values_for_launch(config, inputs)]
-            with Tracing(code.function, configs, code.others) as tracing:
-                tracing.launches = []
+            with Tracing(code.function, configs, code.others, keeps_launches=True) as tracing:
                 code.host_call(job.entry.config if config is None else config, inputs)()
         return tracing
 

@@ -13,6 +13,7 @@ from nbxtune.export.formats import Exported, Request
 from nbxtune.model.errors import UsageError
 from nbxtune.model.keys import Bucket
 from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.units import parse_release
 from nbxtune.moe.shape import ENGINES, LayerShape, highest_served
 from nbxtune.store.entry import Entry
 
@@ -60,7 +61,7 @@ def _tables(
             f"No entry is of an MoE layer of {ENGINES[engine]}. "
             f"`nbxtune init moe --engine {engine}` writes a campaign for one."
         )
-    newest_first = sorted(tables, key=lambda layer: _version(layer[1]), reverse=True)
+    newest_first = sorted(tables, key=lambda layer: parse_release(layer[1]), reverse=True)
     return {layer: sorted(tables[layer], key=_batch_size) for layer in newest_first}
 
 
@@ -74,13 +75,9 @@ def _path(shape: LayerShape, entry: Entry) -> Path:
         return Path(f"E={shape.E},N={shape.N},device_name={device}{dtype}{block.replace(' ', '')}.json")
     dtype = ",dtype=int8_w8a8" if shape.is_int8 else dtype
     channel = ",per_channel_quant=True" if shape.is_per_channel else ""
-    folder = Path("configs", f"triton_{'_'.join(map(str, _version(entry.triton)))}")
+    # SGLang fails on a folder whose version has anything but numbers.
+    folder = Path("configs", f"triton_{'_'.join(map(str, parse_release(entry.triton)))}")
     return folder / f"E={shape.E},N={shape.N},device_name={device}{dtype}{block}{channel}.json"
-
-
-def _version(text: str) -> tuple[int, ...]:
-    """SGLang fails on a folder whose version has anything but numbers."""
-    return tuple(map(int, re.findall(r"\d+", text)[:3]))
 
 
 def _unproven_sizes(entries: Sequence[Entry]) -> str:

@@ -6,7 +6,6 @@ Code that cannot be followed is taken to use its arguments in every way.
 from __future__ import annotations
 
 import ast
-import builtins
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,7 +16,7 @@ import triton.language as tl
 
 from nbxtune.triton_adapter import wrappers
 from nbxtune.triton_adapter.fingerprint import nodes_of
-from nbxtune.triton_adapter.references import cells_of
+from nbxtune.triton_adapter.references import look_up, visible_to
 
 _MOST_NESTED_CALLS = 12
 _RANDOM = ("rand", "philox")
@@ -70,7 +69,7 @@ class _Body:
 
     def __init__(self, function: Any, uses: ParameterUses, calls: dict[object, _Origins], depth: int) -> None:
         self._function, self._uses, self._calls, self._depth = function, uses, calls, depth
-        self._outside = vars(builtins) | function.__globals__ | cells_of(function)
+        self._visible = visible_to(function)
         self._names: dict[str, _Origins] = defaultdict(frozenset)
         self.always_none: frozenset[str] = frozenset()
 
@@ -184,11 +183,7 @@ class _Body:
         return _union(given[role] for role in given.keys() & _VALUES)
 
     def _resolve(self, node: ast.AST) -> Any:
-        """Returns the object that a name or a dotted name from outside the function stands for, or None."""
-        if isinstance(node, ast.Attribute):
-            return getattr(self._resolve(node.value), node.attr, None)
-        is_outside = isinstance(node, ast.Name) and node.id not in self._function.__code__.co_varnames
-        return self._outside.get(node.id) if isinstance(node, ast.Name) and is_outside else None
+        return look_up(node, self._visible, self._function.__code__.co_varnames)
 
     def _bound(self, origins: _Origins) -> _Origins:
         self._uses.in_bounds.update(origin.parameter for origin in origins)

@@ -52,6 +52,11 @@ class Key:
     def sizes(self) -> str:
         return describe(dict(self.parts))
 
+    @property
+    def label(self) -> str:
+        """What tells it from its kernel's other keys, as in `fp16 M=64`."""
+        return f"{self.dtype} {self.sizes}".rstrip()
+
     def is_of(self, pattern: str) -> bool:
         """Tells whether a name or a shell pattern matches the kernel, with or without its campaign."""
         names = (self.kernel, self.kernel.partition("/")[2])
@@ -69,7 +74,7 @@ class Key:
         )
 
     def __str__(self) -> str:
-        return f"{self.kernel} {self.dtype} {self.sizes}".rstrip()
+        return f"{self.kernel} {self.label}".rstrip()
 
 
 def _holds(part: Value | Bucket, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Parses and formats durations, sizes and percentages."""
+"""Parses and formats durations, sizes, percentages and versions."""
 
 from __future__ import annotations
 
@@ -67,6 +67,11 @@ def _total(written: object, units: dict[str, float]) -> float | None:
     scales = {**units, "": 1} if len(terms) == 1 else units
     total = sum(float(number) * scales.get(unit, math.nan) for number, unit in terms)
     return total if math.isfinite(total) else None
+
+
+def parse_release(version: str) -> tuple[int, ...]:
+    """Returns (3, 6, 0) for `3.6.0` and for `3.6.0+git1a2b`, so that versions can be sorted."""
+    return tuple(map(int, re.findall(r"\d{1,9}", version)[:3]))
 
 
 def format_duration(seconds: float) -> str:

@@ -74,7 +74,7 @@ class Spread:
 
 def speedups(kernel: Findings) -> tuple[Frame, list[Speedups]]:
     marks = [
-        Speedups(place, record.result.gain, findings.against_library(record))
+        Speedups(place, record.result.gain, findings.against_library(record.result))
         for place, record in enumerate(kernel.keys)
     ]
     ratios = [ratio for mark in marks for ratio in (mark.default, mark.library) if ratio]

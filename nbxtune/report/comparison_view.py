@@ -38,7 +38,7 @@ def show(screen: Screen, comparison: Comparison) -> None:
 
 def _columns(rows: list[KeyComparison]) -> list[Column]:
     return [
-        Column("key", [f"{row.key.dtype} {row.key.sizes}" for row in rows]),
+        Column("key", [row.key.label for row in rows]),
         Column("old", [format_time_us(row.old.time_us) if row.old else "" for row in rows], numeric=True),
         Column("new", [format_time_us(row.new.time_us) if row.new else "" for row in rows], numeric=True),
         Column(

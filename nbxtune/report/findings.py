@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nbxtune.model.estimate import Estimate
-from nbxtune.model.events import CandidateResult, Outcome
+from nbxtune.model.events import CandidateResult, KeyResult, Outcome
 from nbxtune.model.keys import Config, describe
 from nbxtune.model.text import count
 from nbxtune.model.trials import INTERPRETER
@@ -57,8 +57,8 @@ class Findings:
     def __init__(self, name: str, keys: Sequence[KeyRecord]) -> None:
         self.name, self.keys = name, keys
         self.gain = geomean(record.result.gain for record in keys)
-        self.against_library = geomean(map(against_library, keys))
-        self.with_library = sum(against_library(record) is not None for record in keys)
+        speedups = [speedup for record in keys if (speedup := against_library(record.result))]
+        self.against_library, self.with_library = geomean(speedups), len(speedups)
         self.behind_library = sum(record.result.loses_to_library for record in keys)
         self.failures = [record for record in keys if record.result.outcome.fails_the_run]
         self.candidates = sum(len(record.candidates) for record in keys)
@@ -158,18 +158,12 @@ def why_failed(record: KeyRecord) -> str:
     return result.reason or ("it has no winner" if result.outcome == Outcome.FAILED else str(result.outcome))
 
 
-def label_of(record: KeyRecord) -> str:
-    """Returns the key's dtype and sizes."""
-    return f"{record.result.key.dtype} {record.result.key.sizes}".rstrip()
-
-
 def exclusion_of(candidate: CandidateResult) -> str:
     return f"{describe(candidate.config)}: {candidate.exclusion}"
 
 
-def against_library(record: KeyRecord) -> float | None:
+def against_library(result: KeyResult) -> float | None:
     """Returns how many times faster the winner is than the library."""
-    result = record.result
     return result.baseline_us / result.time_us if result.baseline_us and result.time_us else None
 
 

@@ -23,11 +23,12 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _STEPS = {
     "startup": "starting up",
     "trace": "tracing",
-    "oracle": "inputs and oracle",
-    "screen": "screening",
-    "race": "racing",
+    "oracle": "inputs and reference",
+    "screen": "checking",
+    "race": "timing",
     "proof": "proving",
     "probe": "probing",
+    "bits": "comparing bits",
     "rest": "waiting for compiles, and the rest",
 }
 

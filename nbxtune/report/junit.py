@@ -40,7 +40,7 @@ def render(run: RunRecord) -> str:
 
 def _case(kernel: str, record: KeyRecord) -> Element:
     result = record.result
-    case = Element("testcase", classname=_text(kernel), name=_text(findings.label_of(record)))
+    case = Element("testcase", classname=_text(kernel), name=_text(record.result.key.label))
     case.set("time", f"{sum(record.seconds.values()):.3f}")
     if result.outcome.fails_the_run:
         why = _text(findings.why_failed(record))
@@ -52,7 +52,7 @@ def _case(kernel: str, record: KeyRecord) -> Element:
         "winner": describe(result.config or {}),
         "time": format_time_us(result.time_us) if result.time_us else "",
         "speedup over default": findings.format_ratio(result.gain),
-        "speedup over library": findings.format_ratio(findings.against_library(record)),
+        "speedup over library": findings.format_ratio(findings.against_library(record.result)),
         "deviation": "" if result.deviation is None else f"{result.deviation:g}",
     }
     lines = [f"{name}: {text}" for name, text in facts.items() if text]

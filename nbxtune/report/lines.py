@@ -19,6 +19,7 @@ from nbxtune.model.keys import describe
 from nbxtune.model.text import count
 from nbxtune.model.units import format_duration, format_time_us
 from nbxtune.model.verdicts import EXCLUDING, Tag, Verdict
+from nbxtune.report import findings
 
 Line = tuple[Tag | None, str]
 
@@ -121,7 +122,7 @@ def _winner(result: KeyResult) -> str:
 
 def against_library(results: Sequence[KeyResult]) -> Iterator[str]:
     """Yields the winners' mean speedup over the library, and the keys on which the library is faster."""
-    speedups = [(r.baseline_us / r.time_us, r) for r in results if r.time_us and r.baseline_us]
+    speedups = [(speedup, result) for result in results if (speedup := findings.against_library(result))]
     if not speedups:
         return
     behind = sorted((pair for pair in speedups if pair[1].loses_to_library), key=lambda pair: pair[0])

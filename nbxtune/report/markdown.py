@@ -84,11 +84,11 @@ def _overview(kernels: Sequence[Findings]) -> Iterator[str]:
 def _winners(kernel: Findings) -> str:
     rows = [
         [
-            _cell(findings.label_of(record)),
+            _cell(record.result.key.label),
             _cell(describe(record.result.config or {})),
             format_time_us(record.result.time_us) if record.result.time_us else "",
             format_ratio(record.result.gain),
-            format_ratio(findings.against_library(record)),
+            format_ratio(findings.against_library(record.result)),
             format_deviation(record.result.deviation),
             findings.outcome_of(record),
         ]

@@ -9,6 +9,7 @@ from nbxtune.model.events import KeyResult
 from nbxtune.model.keys import describe
 from nbxtune.model.trials import INTERPRETER
 from nbxtune.model.units import format_time_us
+from nbxtune.report.findings import against_library
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
 
@@ -45,7 +46,7 @@ def _show_kernel(
             numeric=True,
         ),
         Column("gain", [f"{row.gain:.2f}x" if row.gain else "" for row in rows], numeric=True),
-        Column("lib", [_against_library(row) for row in rows], numeric=True),
+        Column("lib", [_library_cell(row) for row in rows], numeric=True),
         Column("dev", [format_deviation(row.deviation) for row in rows], numeric=True),
         Column(last_title, [last_cell(row) for row in rows]),
     ]
@@ -59,11 +60,10 @@ def _aligned(titles: list[str], rows: list[list[str]]) -> tuple[str, list[str]]:
     return title, cells
 
 
-def _against_library(row: KeyResult) -> str:
+def _library_cell(row: KeyResult) -> str:
     """Formats the speedup. A rehearsal has none, since only the kernel is interpreted there."""
-    if row.device == INTERPRETER or not row.baseline_us or not row.time_us:
-        return ""
-    return f"{row.baseline_us / row.time_us:.2f}x"
+    speedup = None if row.device == INTERPRETER else against_library(row)
+    return f"{speedup:.2f}x" if speedup else ""
 
 
 def format_deviation(deviation: float | None) -> str:

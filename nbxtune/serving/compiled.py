@@ -7,7 +7,6 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch._dynamo.exc import TorchDynamoException
-from triton.runtime.autotuner import Heuristics
 
 from nbxtune.guards import conditions, launches
 from nbxtune.guards.stored_winners import Miss
@@ -55,7 +54,7 @@ class CompiledLaunches:
             return None
         if isinstance(found, Miss):
             name = wrappers.python_function(kernel).__name__
-            launcher = looked_up.Launch.of(name, caller_of(launch.code), named)
+            launcher = looked_up.LaunchSummary.of(name, caller_of(launch.code), named)
             server.report_miss(found, server.device_of(kernel), launcher)
             return None
         server.count_hit()
@@ -79,9 +78,7 @@ def _find(
     """Returns each argument and option that the winner changes, with what heuristics derive from it."""
     traced = wrappers.by_name(kernel, args, kwargs)
     # Dynamo has already applied the outer heuristics, but for the host's own config.
-    derived = {
-        name for each in wrappers.layers(kernel) if isinstance(each, Heuristics) for name in each.values
-    }
+    derived = wrappers.set_by_heuristics(kernel)
     kwargs = {name: value for name, value in kwargs.items() if name not in derived}
     # The grid's sizes are checked apart, since only Dynamo can call the function.
     kwargs["grid"] = () if is_fixed else lambda _: ()

@@ -16,17 +16,19 @@ _MOST_MISSES_KEPT = 65_536
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchSummary:
+    """Enough of a launch to tell whether `lookup` gave it its config."""
+
     function: str
     caller: Caller
     arguments: Mapping[str, object]
     """Its numbers and strings, by name."""
 
     @staticmethod
-    def of(function: str, caller: Caller, arguments: Mapping[str, object]) -> Launch:
+    def of(function: str, caller: Caller, arguments: Mapping[str, object]) -> LaunchSummary:
         """Leaves the tensors out, so that remembering a launch keeps no memory alive."""
         plain = {name: value for name, value in arguments.items() if isinstance(value, int | float | str)}
-        return Launch(function, caller, plain)
+        return LaunchSummary(function, caller, plain)
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Lookups:
             if dtype in (None, old.key.dtype) and old.key.holds(shape) and not old.broken_limit(shape):
                 self._winners.pop(identity, None)
 
-    def gave_config_to(self, launch: Launch) -> bool:
+    def gave_config_to(self, launch: LaunchSummary) -> bool:
         latest = self.latest
         # Host code may derive other sizes or other tiles from what it has just looked up, but not both.
         if (
@@ -69,7 +71,7 @@ class Lookups:
             for entry in list(self._winners.values())
         )
 
-    def _was_missed(self, launch: Launch) -> bool:
+    def _was_missed(self, launch: LaunchSummary) -> bool:
         return any(
             tuple(map(launch.arguments.get, names)) in sizes for names, sizes in list(self._missed.items())
         )
@@ -78,21 +80,21 @@ class Lookups:
 by_kernel: dict[str, Lookups] = {}
 
 
-def uses_looked_up_winner(launch: Launch) -> bool:
+def uses_looked_up_winner(launch: LaunchSummary) -> bool:
     return any(lookups.gave_config_to(launch) for lookups in list(by_kernel.values()))
 
 
-def _is_for(entry: Entry, launch: Launch) -> bool:
+def _is_for(entry: Entry, launch: LaunchSummary) -> bool:
     guards = entry.proof.covers
     return bool(guards.lookup_only) and any(
         (proven.kernel, proven.caller) == (launch.function, launch.caller) for proven in guards.forms
     )
 
 
-def _has_config(launch: Launch, entry: Entry) -> bool:
+def _has_config(launch: LaunchSummary, entry: Entry) -> bool:
     return all(launch.arguments.get(name, value) == value for name, value in entry.config.items())
 
 
-def _has_sizes(launch: Launch, entry: Entry) -> bool:
+def _has_sizes(launch: LaunchSummary, entry: Entry) -> bool:
     shared = tuple((name, part) for name, part in entry.key.parts if name in launch.arguments)
     return replace(entry.key, parts=shared).holds(launch.arguments)

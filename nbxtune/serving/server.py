@@ -110,7 +110,7 @@ class Server:
     def count_hit(self) -> None:
         (self._counts or self._start_counting())[HITS] += 1
 
-    def report_miss(self, miss: Miss, device: str, launcher: looked_up.Launch) -> None:
+    def report_miss(self, miss: Miss, device: str, launcher: looked_up.LaunchSummary) -> None:
         """Counts it, and prints it or raises. A launch with a winner from `lookup` is a hit after all."""
         counts = self._counts or self._start_counting()
         if looked_up.by_kernel and looked_up.uses_looked_up_winner(launcher):
@@ -134,7 +134,7 @@ class Server:
         except Exception as error:
             # If the fault is in the launch itself, Triton raises it again in its own words.
             miss = Miss(wrappers.python_function(kernel).__name__, "", {}, f"cannot look it up: {error!r}")
-            launch = looked_up.Launch(miss.kernel, caller_of(code), {})
+            launch = looked_up.LaunchSummary(miss.kernel, caller_of(code), {})
             return functools.partial(self._miss, miss, "", launch, _leave_to_triton)
 
     def _look_up(self, kernel: Any, code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
@@ -149,7 +149,7 @@ class Server:
     ) -> intercept.Handler:
         otherwise = self._after_a_miss(miss, kernel, args, kwargs)
         name = wrappers.python_function(kernel).__name__
-        launcher = looked_up.Launch.of(name, caller_of(code), wrappers.by_name(kernel, args, kwargs))
+        launcher = looked_up.LaunchSummary.of(name, caller_of(code), wrappers.by_name(kernel, args, kwargs))
         return functools.partial(self._miss, miss, device, launcher, otherwise)
 
     def _after_a_miss(self, miss: Miss, kernel: Any, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
@@ -201,7 +201,7 @@ class Server:
         self,
         miss: Miss,
         device: str,
-        launcher: looked_up.Launch,
+        launcher: looked_up.LaunchSummary,
         otherwise: intercept.Handler,
         *launch: Any,
     ) -> Any:

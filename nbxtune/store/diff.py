@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
@@ -11,6 +10,7 @@ from typing import TypeAlias
 from nbxtune.model.estimate import Estimate
 from nbxtune.model.events import Outcome
 from nbxtune.model.trials import INTERPRETER
+from nbxtune.model.units import parse_release
 from nbxtune.store.entry import Entry
 from nbxtune.store.listing import Listing
 
@@ -104,7 +104,7 @@ def _paired(old: list[Entry], new: list[Entry]) -> Iterator[tuple[Entry | None, 
     for place in olds.keys() | news.keys():
         before, after = olds.get(place, {}), news.get(place, {})
         served = [entry for entry in before.values() if entry.is_served]
-        newest = max(served, key=_release, default=None)
+        newest = max(served, key=lambda entry: parse_release(entry.triton), default=None)
         has_new_triton = False
         for triton, entry in after.items():
             if triton in before or not entry.is_served:
@@ -122,10 +122,6 @@ def _by_key_and_triton(entries: list[Entry]) -> dict[tuple[str, str], dict[str, 
     for entry in entries:
         found.setdefault((entry.device, entry.key.identity), {})[entry.triton] = entry
     return found
-
-
-def _release(entry: Entry) -> list[int]:
-    return [int(number) for number in re.findall(r"\d{1,9}", entry.triton)]
 
 
 def _difference(old: Entry | None, new: Entry | None, judge: Judge) -> Difference:

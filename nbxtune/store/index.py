@@ -143,7 +143,7 @@ def holdings(store: Store, entries: Sequence[Entry]) -> str:
     start = f"The store {store.root} holds"
     if not (served := [entry.key for entry in entries if entry.is_served]):
         return f"{start} nothing to serve for this kernel."
-    shown = "; ".join(f"{key.dtype} {key.sizes}".rstrip() for key in served[:_KEYS_SHOWN])
+    shown = "; ".join(key.label for key in served[:_KEYS_SHOWN])
     return (
         f"{start} {count(len(served), 'key')} of this kernel: {shown}{'; ...' * (len(served) > _KEYS_SHOWN)}."
     )

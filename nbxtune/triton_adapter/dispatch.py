@@ -155,3 +155,8 @@ def all_refused(kernel: Any, configs: int, example: str) -> AllConfigsRefused:
         f"All {configs} configs of {wrappers.python_function(kernel).__name__} were refused, such as "
         f"{example}. Add a config that this device can build."
     )
+
+
+def unserved(kernel: Any, _code: CodeType, args: Any, kwargs: dict[str, Any]) -> intercept.Handler:
+    """A `Decide` that serves no winner, and runs no autotuner."""
+    return FirstViable(kernel, args, kwargs)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
 import importlib
 import inspect
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 _LIBRARIES = {"torch", "triton", "numpy", "nbxtune"}
@@ -73,7 +74,20 @@ def _users_among(things: Iterable[Any], depth: int = 0) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
+def visible_to(function: Any) -> dict[str, Any]:
+    """Returns all that a function can name besides its own variables."""
+    return {**vars(builtins), **function.__globals__, **cells_of(function)}
+
+
+def look_up(node: ast.AST, visible: Mapping[str, Any], shadowed: Container[str]) -> Any:
+    """Returns the object that a name or a dotted name stands for, or None if it is a local variable."""
+    if isinstance(node, ast.Attribute):
+        return getattr(look_up(node.value, visible, shadowed), node.attr, None)
+    return visible.get(node.id) if isinstance(node, ast.Name) and node.id not in shadowed else None
+
+
 def cells_of(function: Any) -> dict[str, Any]:
+    """Returns the variables of its closure that have a value."""
     filled = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

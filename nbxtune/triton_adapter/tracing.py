@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.runtime import driver
 from triton.runtime.interpreter import InterpretedFunction
@@ -15,6 +15,7 @@ from nbxtune.model.keys import Config
 from nbxtune.triton_adapter import intercept, interpreter, wrappers
 from nbxtune.triton_adapter.binaries import Specialisation
 from nbxtune.triton_adapter.config_override import OthersValues
+from nbxtune.triton_adapter.config_values import stored_config
 from nbxtune.triton_adapter.configured_launch import ConfiguredLaunch
 
 # Triton's default launch options, for the interpreter, which has no backend to ask.
@@ -22,6 +23,26 @@ _DEFAULT_OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}
 
 # Replaces each kernel's cache of binaries during a trace, so that each specialisation is made only once.
 _traced: dict[Any, dict[str, Specialisation]] = defaultdict(dict)
+
+
+class Launch(NamedTuple):
+    """One `kernel[grid](*args, **kwargs)` of the host code. The grid is among `kwargs`."""
+
+    kernel: Any
+    args: Any
+    kwargs: dict[str, Any]
+
+    @property
+    def own_configs(self) -> list[Config]:
+        """What the kernel's pruning keeps of its author's list."""
+        return [stored_config(each) for each in wrappers.own_live_configs(*self)]
+
+    def completed(self, config: Config) -> Config:
+        """Returns a swept config with the values that it took from the author's list."""
+        if (tuner := wrappers.autotuner(self.kernel)) is None:
+            return config
+        own = wrappers.own_config_for(tuner, self.args, wrappers.at_autotuner(*self), config)
+        return stored_config(own) | config
 
 
 @dataclass
@@ -52,11 +73,13 @@ class Needs:
 class Tracing:
     """Inside its `with` block, skips launches and fills `needs`. One call traces all the configs."""
 
-    def __init__(self, function: Any, configs: Sequence[Config], others: OthersValues) -> None:
-        self._function, self._others = function, others
+    def __init__(
+        self, function: Any, configs: Sequence[Config], others: OthersValues, *, keeps_launches: bool = False
+    ) -> None:
+        self._function, self._others, self._keeps_launches = function, others, keeps_launches
         self.needs = [Needs(values) for values in configs]
-        self.launches: list[tuple[Any, Any, dict[str, Any]]] | None = None
-        """If this is set to a list, the tuned kernel's launches are appended to it."""
+        self.launches: list[Launch] = []
+        """The tuned kernel's launches, if asked for. Keeping them keeps their tensors in memory."""
 
     def __enter__(self) -> Tracing:
         intercept.handler = self._trace
@@ -72,8 +95,8 @@ class Tracing:
             for needs in self.needs:
                 needs.binaries |= shared.binaries
             return
-        if self.launches is not None:
-            self.launches.append((kernel, args, kwargs))
+        if self._keeps_launches:
+            self.launches.append(Launch(kernel, args, kwargs))
         for needs in self.needs:
             try:
                 ConfiguredLaunch(needs.values, needs.record)(stock, kernel, args, kwargs)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable, KernelInterface
+from triton.runtime.jit import JITCallable, KernelInterface, TensorWrapper
 
 from nbxtune.model.keys import is_label
 from nbxtune.triton_adapter.config_values import live_values, stored_config
@@ -50,6 +50,16 @@ def autotuner(kernel: Any) -> Any:
             return kernel
         kernel = kernel.fn
     return None
+
+
+def set_by_heuristics(kernel: Any) -> list[str]:
+    """Lists the parameters that any `@triton.heuristics` layer sets."""
+    return [name for layer in layers(kernel) if isinstance(layer, Heuristics) for name in layer.values]
+
+
+def is_reinterpreted(value: object) -> bool:
+    """Tells whether `triton.reinterpret` made it. Its `base` is then the tensor."""
+    return isinstance(value, TensorWrapper)
 
 
 def is_interpreted(kernel: Any) -> bool:

@@ -17,6 +17,7 @@ from nbxtune.model.events import KeyFinished, KeyResult, Listener, Outcome, RunR
 from nbxtune.model.keys import Key
 from nbxtune.model.spec import Campaign
 from nbxtune.model.trials import DeviceInfo, KernelFacts
+from nbxtune.model.units import parse_release
 from nbxtune.store import settings
 from nbxtune.store.entry import Entry
 from nbxtune.store.store import Store
@@ -103,7 +104,8 @@ def _due(entries: list[Entry], device: DeviceInfo) -> list[Entry]:
     due: dict[str, list[Entry]] = {}
     here = [entry for entry in entries if entry.device == device.name]
     here.sort(
-        key=lambda e: (e.triton == device.triton, e.is_served, not e.is_replaced, _release(e)), reverse=True
+        key=lambda e: (e.triton == device.triton, e.is_served, not e.is_replaced, parse_release(e.triton)),
+        reverse=True,
     )
     for entry in here:
         is_ours = entry.triton == device.triton
@@ -115,10 +117,6 @@ def _due(entries: list[Entry], device: DeviceInfo) -> list[Entry]:
         ):
             taken.append(entry)
     return sorted((entry for taken in due.values() for entry in taken), key=lambda entry: entry.key.order)
-
-
-def _release(entry: Entry) -> list[int]:
-    return [int(part) for part in entry.triton.split(".") if part.isdecimal()]
 
 
 async def _certify_on(

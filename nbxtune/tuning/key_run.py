@@ -57,29 +57,27 @@ class KeyRun:
 
     async def survey(self, *, is_optional: bool) -> Survey:
         """Dry-runs the call as it is written, to learn its default config and its own list."""
-
-        async def survey_on(card: Card) -> Survey:
-            try:
-                return await card.call(self.task.spec.rules, DeviceWorker.survey, self.task.workload("race"))
-            except CallFailedError as failure:
-                if is_optional:
-                    # Each candidate will meet the same obstacle, and get its verdict then.
-                    return Survey()
-                raise ExcludedError(failure.exclusion) from None
-
-        return await self._on_some_card(survey_on)
+        on_failure = Survey() if is_optional else None
+        return await self._dry_run(DeviceWorker.survey, self.task.workload("race"), on_failure)
 
     async def propose(self) -> Survey:
         """Dry-runs the call at each size, to learn what `grid: auto` stands for."""
         workloads = [self.task.workload("race", size) for size in range(len(self.task.sizes))]
+        return await self._dry_run(DeviceWorker.propose, workloads, None)
 
-        async def propose_on(card: Card) -> Survey:
+    async def _dry_run(
+        self, function: Callable[[DeviceWorker, T], Survey], argument: T, on_failure: Survey | None
+    ) -> Survey:
+        async def run_on(card: Card) -> Survey:
             try:
-                return await card.call(self.task.spec.rules, DeviceWorker.propose, workloads)
+                return await card.call(self.task.spec.rules, function, argument)
             except CallFailedError as failure:
-                raise ExcludedError(failure.exclusion) from None
+                if on_failure is None:
+                    raise ExcludedError(failure.exclusion) from None
+                # Each candidate will meet the same obstacle, and get its verdict then.
+                return on_failure
 
-        return await self._on_some_card(propose_on)
+        return await self._on_some_card(run_on)
 
     async def find_winner(self, candidates: Candidates) -> Task:
         """Returns the task once it has a proven winner, or no candidate left."""

@@ -16,7 +16,7 @@ from nbxtune.search.strategy import Batch
 from nbxtune.store.entry import Entry
 from nbxtune.tuning import results, stored_entry
 from nbxtune.tuning.auto_grid import race_own_configs, what_is_held
-from nbxtune.tuning.candidates import first_candidates, needs_survey, written_default
+from nbxtune.tuning.candidates import Candidates, first_candidates, needs_survey, written_default
 from nbxtune.tuning.effort import ProportionateSearch
 from nbxtune.tuning.key_run import KeyRun
 from nbxtune.tuning.swept_kernel import SweptKernel
@@ -60,35 +60,45 @@ class KeyTuning:
         self._run.report(self._result or KeyResult(self._key, outcome, reason), verdicts, to_add)
 
     async def _tune(self) -> None:
-        kernel, run, key_spec = self._kernel, self._run, self._key_spec
+        kernel, key_spec = self._kernel, self._key_spec
         self._stored = stored = kernel.store.read(self._key) if kernel.store else None
         if stored and stored_entry.is_current(stored, kernel, key_spec):
             return self._keep(stored)
-        survey = Survey()
-        if kernel.spec.auto_grid:
-            survey = await run.propose()
-            self._group.say_once(what_is_held(kernel.spec.name, survey))
-        elif needs_survey(kernel.spec, kernel.facts):
-            is_optional = kernel.spec.configs is not None and not kernel.spec.make_defaults
-            survey = await run.survey(is_optional=is_optional)
+        survey = await self._survey()
         self._space = kernel.space(key_spec, survey)
         self._beaten_before = stored_entry.beaten_before(stored, kernel, key_spec, self._space)
         new = self._space.without(self._beaten_before)
         if stored and not new.configs and stored_entry.proves(stored, kernel.spec, key_spec):
             return self._keep(stored)
-        winner = stored_entry.winner_to_race(stored, kernel, key_spec, self._space)
+        self._run.task = self._run.task.having(self._first_candidates(survey, new))
+        if kernel.spec.auto_grid:
+            await race_own_configs(self._run, survey, self._space)
+        while not await self._search(new):
+            self._beaten_before, new = frozenset(), self._space
+        return None
+
+    async def _survey(self) -> Survey:
+        """Learns the call's own configs from a dry run, unless the campaign says all that is needed."""
+        spec = self._kernel.spec
+        if spec.auto_grid:
+            survey = await self._run.propose()
+            self._group.say_once(what_is_held(spec.name, survey))
+            return survey
+        if needs_survey(spec, self._kernel.facts):
+            return await self._run.survey(is_optional=spec.configs is not None and not spec.make_defaults)
+        return Survey()
+
+    def _first_candidates(self, survey: Survey, new: SearchSpace) -> Candidates:
+        """Returns the default, the baseline and the stored winner, which are in every race."""
+        kernel, key_spec = self._kernel, self._key_spec
+        winner = stored_entry.winner_to_race(self._stored, kernel, key_spec, self._space)
         candidates = first_candidates(kernel.spec, kernel.facts, key_spec, survey, winner, new.configs)
         if kernel.spec.keeps_bits and candidates.default_may_win:
             # It may be the only config that has its bits.
             candidates = candidates.changing(candidates.default, may_win=True)
         # A rehearsal's times mean nothing, so there the default must not displace the grid.
         may_win = candidates.default_may_win and not self._group.device.is_rehearsal
-        run.task = run.task.having(replace(candidates, default_may_win=may_win))
-        if kernel.spec.auto_grid:
-            await race_own_configs(run, survey, self._space)
-        while not await self._search(new):
-            self._beaten_before, new = frozenset(), self._space
-        return None
+        return replace(candidates, default_may_win=may_win)
 
     async def _search(self, space: SearchSpace) -> bool:
         """Returns False if the stored winner is out, so that the configs it had beaten must be tried too."""

@@ -1,1 +1,1 @@
-"""Imports the code that a campaign names, and calls it. Only worker processes use this package."""
+"""Imports the code that a campaign names, and calls it. The main process of a sweep never does so."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbxtune.auto.proposal import Launch, propose
+from nbxtune.auto.proposal import DefaultLaunch, propose
 from nbxtune.auto.tiles import Held
 from nbxtune.model.launch_grid import UnknownGridError, follow
 from tests.planted import unlisted
@@ -21,7 +21,7 @@ def proposed(*launches, listed=()):
 
 
 def launch(kernel, grid, *args, **kwargs):
-    return Launch(kernel, args, {**kwargs, "grid": grid}, {})
+    return DefaultLaunch(kernel, args, {**kwargs, "grid": grid}, {})
 
 
 def values(survey, name):

@@ -13,14 +13,14 @@ from nbxtune.model.signature import Caller
 from tests.built import files_in
 
 PROGRAM = """
-import errno, library, os, pathlib, signal, sys, time, torch
+import errno, library, os, signal, sys, time, torch
 
 def full(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 library.scale(torch.ones(int(sys.argv[1]), device=library.DEVICE))
 if sys.argv[2] == "full":
-    pathlib.Path.write_bytes = full
+    os.fsync = full
 if sys.argv[2] == "stopped":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(flush=True)

@@ -70,3 +70,9 @@ def test_no_color_is_honoured_on_a_terminal(project, no_color):
     os.close(terminal)
     assert "removed" in shown
     assert bool(re.search(r"\x1b\[(\d+;)*3\dm", shown)) == (not no_color)
+
+
+def test_the_help_lists_every_command_once_under_its_job(project):
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", project.run("--help").out, re.MULTILINE)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert listed[0] == "tune"

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from nbxtune.model.guards import TAKES_CONFIG
-from nbxtune.serving.looked_up import Launch, Lookups
+from nbxtune.serving.looked_up import LaunchSummary, Lookups
 from tests.built import entry, launching
 
 PROOF = launching("k", lookup_only=TAKES_CONFIG)
@@ -11,7 +11,7 @@ ANSWERS = {1: entry(1, proof=PROOF), 2: entry(2, proof=PROOF, config={"BLOCK": 1
 
 
 def launch(**arguments):
-    return Launch.of("k", PROOF.covers.forms[0].caller, arguments)
+    return LaunchSummary.of("k", PROOF.covers.forms[0].caller, arguments)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(ANSWERS)))

@@ -16,7 +16,7 @@ from typing import Any
 
 from nbxtune.campaign.keying import buckets_of
 from nbxtune.devices.discovery import DeviceChoice
-from nbxtune.export.dry_calls import DryCalls, Launch, dry_calls
+from nbxtune.export.dry_calls import DryCalls, dry_calls
 from nbxtune.export.relaunching import Job, NotExportableError, replanned
 from nbxtune.export.times import KeyTimes
 from nbxtune.export.triton_cache.export import Filled
@@ -26,6 +26,7 @@ from nbxtune.model.spec import Problem
 from nbxtune.store.entry import Entry, mark
 from nbxtune.triton_adapter import wrappers
 from nbxtune.triton_adapter.results_cache import NoResultsFileError, ResultsFile, results, results_file
+from nbxtune.triton_adapter.tracing import Launch
 
 # Each size takes a dry run of the call, and a file.
 _MOST_SIZES = 1024

@@ -15,6 +15,9 @@ Step: TypeAlias = Literal["", "trace", "check", "race", "race alone", "tie-break
 Action: TypeAlias = Literal["setup", "compile", "launch"]
 """Setup is importing the user's code, making the inputs and running the oracle. It is no config's fault."""
 
+SETUP_TIMEOUTS = 10
+"""Work that is more than one launch, such as setup, may take this many times the launch timeout."""
+
 
 class Note(NamedTuple):
     step: Step = ""

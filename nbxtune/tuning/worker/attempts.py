@@ -11,11 +11,10 @@ from typing import TypeVar
 from nbxtune.model.verdicts import Exclusion
 from nbxtune.triton_adapter.failures import classify
 from nbxtune.triton_adapter.interpreter import Unrehearsable
+from nbxtune.tuning.worker.activity import SETUP_TIMEOUTS
 from nbxtune.tuning.worker.live_runs import LiveRuns
 
 T = TypeVar("T")
-
-_SETUP_TIMEOUTS = 10
 
 
 @dataclass(frozen=True)
@@ -45,4 +44,4 @@ class Attempts:
     def _begin(self, part: str) -> None:
         activity = self.live.activity
         activity.part = part
-        activity.post("launch", _SETUP_TIMEOUTS * self.live.workload.spec.rules.launch_timeout_s)
+        activity.post("launch", SETUP_TIMEOUTS * self.live.workload.spec.rules.launch_timeout_s)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbxtune.auto.proposal import Launch
+from nbxtune.auto.proposal import DefaultLaunch
 from nbxtune.correctness import trees
 from nbxtune.correctness.allocations import Allocations
 from nbxtune.correctness.checker import checker_bytes
@@ -24,10 +24,8 @@ from nbxtune.model.trials import PlainCall, Survey, Traced, Trial, Workload
 from nbxtune.model.verdicts import ExcludedError
 from nbxtune.rules.footprint import MemoryBudget
 from nbxtune.triton_adapter.binaries import Specialisation
-from nbxtune.triton_adapter.config_values import stored_config
 from nbxtune.triton_adapter.failures import classify
-from nbxtune.triton_adapter.tracing import Needs, Tracing, default_options
-from nbxtune.triton_adapter.wrappers import own_live_configs
+from nbxtune.triton_adapter.tracing import Launch, Needs, Tracing, default_options
 from nbxtune.user_code.kernel_code import KernelCode
 
 _SCALARS = (int, float, str, bool, type(None))
@@ -51,49 +49,41 @@ class DryRuns:
         self._admit(checker_bytes(self._sizes, 0))
 
     def survey(self) -> Survey:
+        """Returns the config that the call uses when it is left alone, and the kernel's own list."""
         code, spec = self._code, self._code.spec
-        launches: list[tuple[Any, Any, dict[str, Any]]] = []
-        with self._tracing([]) as tracing:
-            tracing.launches = launches
-            try:
-                self._run(PlainCall.DEFAULT)
-            except CampaignError:
-                raise
-            except Exception:
-                if not spec.parameter_sources and not launches:
-                    raise
+        launches = self._default_launches(may_be_none=bool(spec.parameter_sources))
         alone = code.values_for_launch(PlainCall.DEFAULT, self._inputs)
+        if not spec.parameter_sources:
+            own = launches[0].own_configs if launches else []
+            # A captured kernel with no config list is proven as the program launches it.
+            return Survey(alone or (own[0] if own else None), tuple(own or ([{}] if spec.captured else [])))
         try:
-            own = [stored_config(c) for each in launches[:1] for c in own_live_configs(*each)]
-            if not spec.parameter_sources:
-                # A captured kernel with no config list is proven as the program launches it.
-                return Survey(
-                    alone or (own[0] if own else None), tuple(own or ([{}] if spec.captured else []))
-                )
-            seen = [default_options(each[0]) | final_arguments(*each, alone) for each in launches]
+            own = launches[0].own_configs if launches else []
+            seen = [default_options(each.kernel) | final_arguments(*each, alone) for each in launches]
         except CampaignError:
             raise
         except Exception:
-            if not spec.parameter_sources:
-                raise
+            # The campaign has its own grid, so all that is lost is the default's name.
             return Survey()
         seen = [{name: each[name] for name in spec.parameter_sources if name in each} for each in seen]
         is_one_config = seen and all(map(_is_storable, seen)) and all(values == seen[0] for values in seen)
         return Survey(seen[0] if is_one_config and not code.takes_config else None, tuple(own))
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[DefaultLaunch]:
         """Returns the tuned kernel's launches in the call left alone."""
-        launches: list[tuple[Any, Any, dict[str, Any]]] = []
-        with self._tracing([]) as tracing:
-            tracing.launches = launches
+        launches = self._default_launches(may_be_none=False)
+        alone = self._code.values_for_launch(PlainCall.DEFAULT, self._inputs)
+        return [DefaultLaunch(*each, alone) for each in launches]
+
+    def _default_launches(self, *, may_be_none: bool) -> list[Launch]:
+        with Tracing(self._code.function, [], self._code.others, keeps_launches=True) as tracing:
             try:
                 self._run(PlainCall.DEFAULT)
             except Exception as error:
                 # Host code may fail on what a skipped launch did not write.
-                if isinstance(error, CampaignError) or not launches:
+                if isinstance(error, CampaignError) or not (tracing.launches or may_be_none):
                     raise
-        alone = self._code.values_for_launch(PlainCall.DEFAULT, self._inputs)
-        return [Launch(*each, alone) for each in launches]
+        return tracing.launches
 
     def batches(self, trials: Mapping[str, Trial]) -> Iterator[list[str]]:
         """Groups the trials for which the host code does the same, and so has to run only once."""
@@ -104,7 +94,8 @@ class DryRuns:
 
     def trace(self, batch: Sequence[Trial]) -> list[Traced]:
         needed_bytes, error = 0, None
-        with self._tracing(batch) as tracing:
+        configs = [self._code.values_for_launch(trial, self._inputs) for trial in batch]
+        with Tracing(self._code.function, configs, self._code.others) as tracing:
             try:
                 needed_bytes = self._run(batch[0])
             except ExcludedError as too_big:
@@ -122,10 +113,6 @@ class DryRuns:
             )
             for needs in tracing.needs
         ]
-
-    def _tracing(self, trials: Sequence[Trial]) -> Tracing:
-        code = self._code
-        return Tracing(code.function, [code.values_for_launch(t, self._inputs) for t in trials], code.others)
 
     def _run(self, trial: Trial) -> int:
         held = checker_bytes(self._sizes, 0)

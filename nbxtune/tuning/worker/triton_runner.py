@@ -38,7 +38,7 @@ from nbxtune.rules.slowness import Budget
 from nbxtune.torch_adapter.eager import force_eager
 from nbxtune.triton_adapter.binaries import Specialisation
 from nbxtune.triton_adapter.failures import classify
-from nbxtune.tuning.worker.activity import Activity
+from nbxtune.tuning.worker.activity import SETUP_TIMEOUTS, Activity
 from nbxtune.tuning.worker.bit_runs import BitRuns
 from nbxtune.tuning.worker.dry_runs import DryRuns, traced_as
 from nbxtune.tuning.worker.live_runs import LiveRuns
@@ -51,7 +51,6 @@ from nbxtune.user_code.kernel_code import KernelCode
 
 # Opening a card, making inputs and running an oracle may take long, but a hang must not cost a whole night.
 _LEAST_SETUP_S = 300.0
-_SETUP_TIMEOUTS = 10
 # The inputs of all the sizes that are surveyed together have to fit in memory.
 _MOST_SURVEYED = 8
 
@@ -218,7 +217,7 @@ class TritonRunner(Runner):
         return checked
 
     def _load(self, spec: KernelSpec) -> KernelCode:
-        self._activity.post("setup", max(_LEAST_SETUP_S, _SETUP_TIMEOUTS * spec.rules.launch_timeout_s))
+        self._activity.post("setup", max(_LEAST_SETUP_S, SETUP_TIMEOUTS * spec.rules.launch_timeout_s))
         if (place := (spec.campaign_file, spec.name)) not in self._codes:
             kind = CapturedCode if spec.captured else HostCode
             self._codes[place] = kind(spec, self.info)
