@@ -202,4 +202,6 @@ class LocalWorker:
 def _cause_of_death(code: int | None) -> str:
     if code is None or code >= 0:
         return f"exit code {code}"
-    return f"{signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    # Most real-time signals have no name.
+    names = {each.value: each.name for each in signal.Signals}
+    return f"{names.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})"
