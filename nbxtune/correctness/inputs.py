@@ -48,8 +48,11 @@ def _filled(spec: TensorInput, shape: list[int], device: torch.device) -> torch.
     if spec.fill in ("zeros", "ones"):
         return torch.full(shape, int(spec.fill == "ones"), dtype=dtype, device=device)
     if spec.randint is not None:
-        wide_enough = dtype if not dtype.is_floating_point else torch.int32
-        return torch.randint(*spec.randint, shape, dtype=wide_enough, device=device).to(dtype)
+        low, high = spec.randint
+        # int32 where it will do, since the integers take memory beside the floats that are made from them.
+        for_floats = torch.int32 if low >= -(2**31) and high <= 2**31 else torch.int64
+        drawn_as = for_floats if dtype.is_floating_point else dtype
+        return torch.randint(low, high, shape, dtype=drawn_as, device=device).to(dtype)
     # torch draws in no format narrower than 16 bits.
     drawn_as = dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.float32
     draw = torch.randn if spec.fill == "normal" else torch.rand
