@@ -34,7 +34,7 @@ def answers_of(reference: Reference, arena: GuardedInputs, *, widened: bool) -> 
     """Runs the reference on a copy of the inputs, which is in fp64 if `widened`."""
     inputs = arena.copied(widened=widened)
     # Listed first, so that the reference cannot hide a tensor by changing a container.
-    given, originals = trees.tensors(inputs), trees.tensors(arena.originals)
+    given, originals = trees.real_tensors(inputs), trees.real_tensors(arena.originals)
     gradients = Gradients(inputs)
     with FillEmpty(NOT_A_NUMBER) as allocations:
         values = named_values(reference(inputs))
@@ -62,8 +62,8 @@ def named_values(result: Any) -> dict[str, Any]:
             values[name] = torch.tensor(leaf)
         elif isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biuf":
             values[name] = torch.tensor(leaf.copy())
-        elif isinstance(leaf, torch.Tensor) and leaf.is_complex():
-            values[name] = torch.view_as_real(leaf.resolve_conj())
+        elif isinstance(leaf, torch.Tensor):
+            values[name] = trees.as_real(leaf)
         elif leaf is not None:
             values[name] = leaf
     return values

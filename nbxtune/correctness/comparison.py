@@ -23,7 +23,7 @@ class Comparison:
 
 def outputs_of(result: Any, arena: GuardedInputs, written: list[str]) -> dict[str, Any]:
     """Copies all that a call has produced, since the next call may use the same memory."""
-    inputs = trees.tensors(arena.inputs)
+    inputs = trees.real_tensors(arena.inputs)
     outputs = named_values(result) | {name: inputs[name] for name in written} | arena.gradients.new()
     return {name: v.detach().clone() if isinstance(v, torch.Tensor) else v for name, v in outputs.items()}
 
@@ -43,7 +43,7 @@ def compare(
             return False
         given = tolerance_of(output.dtype)
         tolerance = default_tolerance(output.dtype) if given is None else given
-        return agrees(output, usual, tolerance, lambda: trees.tensors(arena.originals).get(name))
+        return agrees(output, usual, tolerance, lambda: trees.real_tensors(arena.originals).get(name))
 
     floats = [each for each in trees.tensors(default).values() if is_widened(each.dtype)]
     return Comparison(

@@ -46,7 +46,7 @@ class Gradients:
 
     def new(self) -> dict[str, torch.Tensor]:
         unset = ((name, tensor) for name, (tensor, first) in self._first.items() if first is None)
-        return {f"{name}.grad": tensor.grad for name, tensor in unset if tensor.grad is not None}
+        return {f"{name}.grad": trees.as_real(t.grad) for name, t in unset if t.grad is not None}
 
 
 class GuardedInputs:

@@ -81,7 +81,7 @@ class ReferenceOracle:
         self.free = [
             name for name in (*blank, *(declared.written if declared else ())) if name not in self.written
         ]
-        self._live, self._originals = trees.tensors(arena.inputs), trees.tensors(arena.originals)
+        self._live, self._originals = trees.real_tensors(arena.inputs), trees.real_tensors(arena.originals)
         self._blank = blank
         self._shapes = {name: _shape(answer) for name, answer in self._answers.values.items()}
         self._expectations: dict[tuple[str, torch.dtype], Expectation] = {}
@@ -230,7 +230,7 @@ class ReferenceOracle:
         return True
 
     def _outputs_of_reference(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return named_values(self._reference(inputs)) | trees.tensors(inputs)
+        return named_values(self._reference(inputs)) | trees.real_tensors(inputs)
 
     def _expectation(self, name: str, output: torch.Tensor) -> Expectation:
         if (name, output.dtype) not in self._expectations:

@@ -62,6 +62,16 @@ def tensors(tree: Any, path: str = "") -> dict[str, torch.Tensor]:
     return {name: leaf for name, leaf in leaves(tree, path) if isinstance(leaf, torch.Tensor)}
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Views a complex tensor as pairs of floats, which is how it is compared. Returns any other as it is."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+
+
+def real_tensors(tree: Any) -> dict[str, torch.Tensor]:
+    """Like `tensors`, with each complex one viewed as pairs of floats."""
+    return {name: as_real(tensor) for name, tensor in tensors(tree).items()}
+
+
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     """Copies a tree with `change` applied to each tensor. Classes, attributes and shared objects are kept."""
     return _mapped(change, tree, {})

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nbxtune.correctness.comparison import compare, outputs_of
 from nbxtune.correctness.deviation import default_tolerance
 from nbxtune.correctness.guarded_inputs import GuardedInputs
 from nbxtune.correctness.oracles import ReferenceOracle
@@ -70,3 +71,32 @@ def test_only_an_agreed_tolerance_follows_the_kernels_rounding_noise(steepness, 
     x = torch.randn(1000).half()
     judgement = oracle_for(kernel, x, **options).judge(kernel(x) * (1 + error), {HUGE})
     assert (judgement.exclusion is None) == passes and USUAL <= judgement.tolerance <= 4 * USUAL
+
+
+@pytest.mark.parametrize(("error", "passes"), [(1e-6, True), (1e-2, False), (1e-2j, False)])
+def test_a_complex_input_that_is_updated_in_place_is_compared_as_floats(error, passes):
+    def double(inputs):
+        inputs["x"].mul_(2)
+
+    x = torch.randn(64, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    arena = GuardedInputs({"x": x}, x.device, ROUNDS[0])
+    oracle = ReferenceOracle(arena, double, [], lambda _: None, widened=True)
+    usual = outputs_of(double(arena.inputs), arena, oracle.written)
+    arena.inputs["x"].add_(error)
+    assert (oracle.judge(None, {HUGE}).exclusion is None) == passes
+    assert compare(outputs_of(None, arena, oracle.written), usual, arena, lambda _: None).agrees == passes
+    assert oracle.rounding_noise() == {"x": 0.0}
+
+
+@pytest.mark.parametrize(("error", "passes"), [(1e-6, True), (1e-2j, False)])
+def test_a_complex_gradient_is_compared_as_floats(error, passes):
+    def backward(inputs):
+        inputs["x"].abs().square().sum().backward()
+        return 0.0
+
+    x = torch.randn(64, dtype=torch.complex64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    arena = GuardedInputs({"x": x}, x.device, ROUNDS[0])
+    oracle = ReferenceOracle(arena, backward, [], lambda _: None, widened=True)
+    result = backward(arena.inputs)
+    arena.inputs["x"].grad += error
+    assert (oracle.judge(result, {HUGE}).exclusion is None) == passes
