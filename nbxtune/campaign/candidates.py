@@ -43,9 +43,7 @@ class WrittenConfigs:
     def expand(self) -> tuple[Config, ...] | Grids | None:
         """Lists the distinct configs, unless there are very many. Returns None if the campaign gives none."""
         if self.count > MOST_LISTED:
-            return Grids(
-                [[[{**values} for values in combinations([axis])] for axis in grid] for grid in self._grids]
-            )
+            return Grids([[_choices(axis) for axis in grid] for grid in self._grids])
         distinct: dict[object, Config] = {}
         for config in chain.from_iterable(map(combinations, self._grids)):
             # 1, 1.0 and true are equal in Python, but compile to different kernels.
@@ -67,6 +65,10 @@ class WrittenConfigs:
         return axes
 
 
+def _choices(axis: Axis[Value]) -> list[Config]:
+    return [{**values} for values in combinations([axis])]
+
+
 def select(
     spec: KernelSpec,
     shape: Shape,
@@ -81,9 +83,8 @@ def select(
     """
     scope = shape if dtype is None else {**shape, "dtype": dtype}
     _require_names(spec, scope, configs)
-    kept = list(
-        islice(_kept(spec.config_conditions, scope, configs), MOST_LISTED if is_sampled(spec) else None)
-    )
+    most = MOST_LISTED if is_sampled(spec) else None
+    kept = list(islice(_kept(spec.config_conditions, scope, configs), most))
     if not kept:
         _fail_on_nothing_left(spec, scope, configs)
     return kept

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbxtune.campaign import formulas
-from nbxtune.campaign.candidates import require_candidates
 from nbxtune.campaign.document import Node
-from nbxtune.campaign.kernel import WrittenKernel
-from nbxtune.campaign.rows import Row
-from nbxtune.campaign.schema import CapturedFields
+from nbxtune.campaign.kernel import WrittenKernel, require_usable
+from nbxtune.campaign.rows import Row, bucket_of
+from nbxtune.campaign.schema import CapturedFields, CapturedKey
 from nbxtune.model.dtypes import dtype_name
 from nbxtune.model.keys import Bucket, Key, Shape, Value
 from nbxtune.model.spec import RECORDING, CodeRef, KernelSpec, KeySpec, Problem
@@ -45,43 +44,41 @@ class CapturedKernel(WrittenKernel):
             )
         keys: dict[str, KeySpec] = {}
         for index, written in enumerate(self._captured.keys):
-            for name in written.recordings:
-                if not os.path.isfile(folder / f"{name}.json"):
-                    node.at("keys", index).fail(f"{folder} has no recording {name}. Capture again.")
-            parts = tuple(
-                (name, self._part(name, value, node.at("keys", index))) for name, value in written.key.items()
-            )
-            key = Key(self._spec.name, dtype_name(written.dtype) or written.dtype, parts)
+            entry = node.at("keys", index)
+            key = self._read_key(written, folder, entry)
             if key.identity in keys:
-                node.at("keys", index).fail(f"the key {key.sizes!r} is repeated. Keep only one.")
-            scope = {**written.key, "dtype": key.dtype}
-            if all(formulas.evaluate(condition, scope) for condition in self._spec.shape_conditions):
-                timed, *others = (
-                    Problem(
-                        {**written.key, **self._sizes_in(folder, name, written.key), RECORDING: name},
-                        key.dtype,
-                        None,
-                    )
-                    for name in written.recordings
-                )
-                keys[key.identity] = KeySpec(key, timed, tuple(others), calls=written.calls or 1)
+                entry.fail(f"the key {key.sizes!r} is repeated. Keep only one.")
+            if formulas.all_hold(self._spec.shape_conditions, {**written.key, "dtype": key.dtype}):
+                keys[key.identity] = self._key_spec(key, written, folder)
         if not keys:
             self.node.at("where").fail(f"`where` leaves no key for {self._spec.name}. Loosen it.")
         spec = replace(self._spec, configs=self._configs.expand(), captured=folder)
-        require_candidates(spec, (each.timed for each in keys.values()))
-        for each in keys.values():
-            formulas.flops_of(spec, each.timed)
-        return ExpandedCapture(spec, tuple(keys.values()))
+        expanded = ExpandedCapture(spec, tuple(keys.values()))
+        require_usable(spec, expanded.keys)
+        return expanded
+
+    def _read_key(self, written: CapturedKey, folder: Path, node: Node) -> Key:
+        for name in written.recordings:
+            if not os.path.isfile(folder / f"{name}.json"):
+                node.fail(f"{folder} has no recording {name}. Capture again.")
+        parts = tuple((name, self._part(name, value, node)) for name, value in written.key.items())
+        return Key(self._spec.name, _dtype_of(written), parts)
+
+    def _key_spec(self, key: Key, written: CapturedKey, folder: Path) -> KeySpec:
+        """The first recording is timed, and the winner is proven on all of them."""
+        shapes = (
+            {**written.key, **self._sizes_in(folder, name, written.key), RECORDING: name}
+            for name in written.recordings
+        )
+        timed, *others = (Problem(shape, key.dtype, None) for shape in shapes)
+        return KeySpec(key, timed, tuple(others), calls=written.calls or 1)
 
     def _part(self, name: str, value: Value, node: Node) -> Value | Bucket:
         if name not in self._bucket_rules:
             return value
         if type(value) is not int:
             node.fail(f"{name} is bucketed, and {value!r} is no whole number. Remove its bucket.")
-        try:
-            return self._bucket_rules[name].bucket(value)
-        except ValueError as error:
-            node.fail(f"for {name}, {error}")
+        return bucket_of(name, value, self._bucket_rules[name], node.source)
 
     def _sizes_in(self, folder: Path, recording: str, names: Collection[str]) -> Shape:
         """Reads the bucketed sizes from a recording, since each of a key's recordings has its own."""
@@ -94,7 +91,7 @@ class CapturedKernel(WrittenKernel):
             self.node.at("captured").fail(f"the recording {recording} in {folder} is damaged. Capture again.")
 
     def _read_dtypes(self) -> list[str]:
-        return [dtype_name(written.dtype) or written.dtype for written in self._captured.keys]
+        return [_dtype_of(written) for written in self._captured.keys]
 
     def _read_rows(self) -> list[Row]:
         for field in _RECORDED:
@@ -117,7 +114,11 @@ class CapturedKernel(WrittenKernel):
 
     def _code(self, field: str) -> CodeRef | None:
         ref, script = super()._code(field), self._captured.script
-        is_in_script = (
-            ref and script and ref.where == (self.node.source.file.resolve().parent / script).resolve()
-        )
-        return replace(ref, in_script=True) if ref and is_in_script else ref
+        if ref and script and ref.where == (self.node.source.file.resolve().parent / script).resolve():
+            return replace(ref, in_script=True)
+        return ref
+
+
+def _dtype_of(written: CapturedKey) -> str:
+    """A program may launch with a dtype that nbxtune has no name for. That keeps its recorded spelling."""
+    return dtype_name(written.dtype) or written.dtype

@@ -37,6 +37,10 @@ def evaluate(formula: Formula, scope: Mapping[str, object]) -> Any:
         formula.source.fail(f"{values_used(formula, scope)}{error}")
 
 
+def all_hold(conditions: Iterable[Condition], scope: Mapping[str, object]) -> bool:
+    return all(evaluate(condition, scope) for condition in conditions)
+
+
 def flops_of(spec: KernelSpec, problem: Problem) -> float:
     """Returns 0 if the campaign gives no `flops`."""
     if spec.flops is None:

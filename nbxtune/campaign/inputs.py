@@ -78,10 +78,12 @@ class DeclaredInputs:
 
     def with_dimensions_written_out(self, formula: Formula) -> Formula:
         """Rewrites each `x.shape[i]` in the formula in terms of the shape's names."""
+        if not formula.expression.names & self.own_names:
+            return formula
         dimensions: dict[str, Expression] = {}
         scalars: dict[str, Expression] = {}
         try:
-            for name, declared in self._inputs.items() if formula.expression.names & self.own_names else ():
+            for name, declared in self._inputs.items():
                 if isinstance(declared, _Tensor):
                     for axis, term in enumerate(declared.dimensions):
                         size = _expression(term).substitute(dimensions | scalars)

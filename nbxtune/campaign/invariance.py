@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from nbxtune.campaign import formulas
 from nbxtune.campaign.keying import KeyMaker
@@ -34,12 +35,13 @@ class Anchors:
         """Returns None for a stored key that nothing listed is like any more."""
         if (listed := self._listed.get(self._family(key_spec.key))) is None:
             return None
-        largest, model = self._largest(listed), listed[0]
+        largest, example = self._largest(listed), listed[0]
         problems = (key_spec.timed, *key_spec.also_proven)
-        anchors = tuple(self._problem(self._moved(each.shape, largest, model), model) for each in problems)
+        shapes = (self._moved(each.shape, largest, example) for each in problems)
+        anchors = tuple(self._maker.problem(shape, example.dtype) for shape in shapes)
         # The unserved call is the same for the whole family, so one key looks at it.
         is_largest = key_spec.key.holds(anchors[0].shape)
-        unserved = self._powers_of_two(anchors[0].shape, largest, model) if is_largest else ()
+        unserved = self._powers_of_two(anchors[0].shape, largest, example) if is_largest else ()
         return replace(key_spec, invariance=Invariance(anchors, tuple(unserved)))
 
     def _family(self, key: Key) -> str:
@@ -47,26 +49,21 @@ class Anchors:
 
     def _largest(self, listed: Iterable[ListedShape]) -> dict[str, int]:
         shapes = [each.shape for each in listed]
-        return {name: max(int(str(shape[name])) for shape in shapes) for name in self._names}
+        return {name: max(cast(int, shape[name]) for shape in shapes) for name in self._names}
 
     def _powers_of_two(
-        self, anchor: Shape, largest: Mapping[str, int], model: ListedShape
+        self, anchor: Shape, largest: Mapping[str, int], example: ListedShape
     ) -> Iterator[Problem]:
         """Yields sizes from 1 to just past the anchor, where `where` allows them."""
         for name, most in largest.items():
             for power in range(most.bit_length() + 1):
-                shape = self._moved(anchor, {name: 2**power}, model)
-                scope = {**shape, "dtype": model.dtype}
-                if all(formulas.evaluate(condition, scope) for condition in self._maker.search.conditions):
-                    yield self._problem(shape, model)
+                shape = self._moved(anchor, {name: 2**power}, example)
+                if formulas.all_hold(self._maker.search.conditions, {**shape, "dtype": example.dtype}):
+                    yield self._maker.problem(shape, example.dtype)
 
-    def _moved(self, shape: Shape, sizes: Mapping[str, int], model: ListedShape) -> Shape:
-        moved = model.derivation.complete({**shape, **sizes}, model.dtype)
-        return shape | {name: moved[name] for name in model.derivation.with_dependents(sizes)}
-
-    def _problem(self, shape: Shape, model: ListedShape) -> Problem:
-        inputs = self._maker.inputs
-        return Problem(shape, model.dtype, inputs.at(shape, model.dtype) if inputs else None)
+    def _moved(self, shape: Shape, sizes: Mapping[str, int], example: ListedShape) -> Shape:
+        moved = example.derivation.complete({**shape, **sizes}, example.dtype)
+        return shape | {name: moved[name] for name in example.derivation.with_dependents(sizes)}
 
     def _require_sizes(self, listed: ListedShape) -> None:
         node = self._maker.node.at("invariant")

@@ -106,9 +106,7 @@ class WrittenKernel:
             shape_conditions=_in_key_names(spec.shape_conditions, listed, keys),
             open_conditions=self._open_conditions(listed, keys),
         )
-        require_candidates(spec, (key.timed for key in keys))
-        for key in keys:
-            formulas.flops_of(spec, key.timed)
+        require_usable(spec, keys)
         return _ExpandedKernel(spec, keys, maker, listed, anchors)
 
     def _open_conditions(
@@ -293,6 +291,13 @@ class WrittenKernel:
                 if name in used
             }
         return digest([self._inputs.canonical() if self._inputs else None, sorted(derived)])
+
+
+def require_usable(spec: KernelSpec, keys: Sequence[KeySpec]) -> None:
+    """Fails now, and not during a sweep, if a key has no config to try or its `flops` cannot be evaluated."""
+    require_candidates(spec, (key.timed for key in keys))
+    for key in keys:
+        formulas.flops_of(spec, key.timed)
 
 
 def _in_key_names(

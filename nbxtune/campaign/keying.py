@@ -12,7 +12,7 @@ from nbxtune.campaign.derivation import Derivation
 from nbxtune.campaign.document import Node
 from nbxtune.campaign.formulas import as_size
 from nbxtune.campaign.inputs import DeclaredInputs
-from nbxtune.campaign.rows import ListedShape
+from nbxtune.campaign.rows import ListedShape, bucket_of
 from nbxtune.campaign.sizes import SizeSearch, ragged_sizes, vectorised_sizes
 from nbxtune.model.buckets import BucketRule
 from nbxtune.model.keys import Bucket, Key, Shape, Value
@@ -60,11 +60,11 @@ class KeyMaker:
         distinct: dict[object, Shape] = {}
         for shape in shapes:
             distinct.setdefault(frozenset(shape.items()), shape)
-        first, *rest = (
-            Problem(shape, key.dtype, self.inputs.at(shape, key.dtype) if self.inputs else None)
-            for shape in distinct.values()
-        )
+        first, *rest = (self.problem(shape, key.dtype) for shape in distinct.values())
         return KeySpec(key, first, tuple(rest))
+
+    def problem(self, shape: Shape, dtype: str) -> Problem:
+        return Problem(shape, dtype, self.inputs.at(shape, dtype) if self.inputs else None)
 
     def nearest_legal(
         self, aims: Mapping[str, int], buckets: Mapping[str, Bucket], at: ListedShape
@@ -99,14 +99,14 @@ class KeyMaker:
         needed = {name for condition in self.search.conditions for name in condition.expression.names}
         fits = []
         kinds = {(tuple(each.shape), each.derivation.signature): each for each in listed}
-        for model in kinds.values():
-            derivation = model.derivation.without(fixed)
+        for example in kinds.values():
+            derivation = example.derivation.without(fixed)
             wanted = needed.union(
-                self.inputs.shape_names if self.inputs else model.shape, derivation.formulas
+                self.inputs.shape_names if self.inputs else example.shape, derivation.formulas
             )
             if derivation.with_dependencies(wanted) <= {*shape, *derivation.formulas, "dtype"}:
                 fits.append(
-                    ListedShape(derivation.complete(shape, key.dtype), key.dtype, derivation, model.row)
+                    ListedShape(derivation.complete(shape, key.dtype), key.dtype, derivation, example.row)
                 )
         # Where a row with an expression and a row without both explain the shape, the expression is safer.
         return max(
@@ -140,10 +140,7 @@ class KeyMaker:
         source = listed.row.sources[name]
         if (size := as_size(value)) is None:
             source.fail(f"{name} is bucketed, but {value!r} is not a size. Use a whole number, 0 or more.")
-        try:
-            return self.rules[name].bucket(size)
-        except ValueError as error:
-            source.fail(f"for {name}, {error}")
+        return bucket_of(name, size, self.rules[name], source)
 
     def _volume(self, listed: ListedShape) -> tuple[int, int]:
         """Orders shapes by the product of their bucketed sizes, and then of all their sizes."""

@@ -97,16 +97,23 @@ def _load(file: Path, content: bytes, rehearsal: bool) -> _Loaded:
             changed, node = _rehearsed(written, written.rehearsal, node)
             with _mentioning_rehearsal(node):
                 rehearsed[full_name] = _read_kernel(full_name, changed, fields, node, rules)
+    return _Loaded(name, root.at("name").source, _expand(real, rehearsed, rehearsal))
+
+
+def _expand(
+    real: dict[str, WrittenKernel], rehearsed: dict[str, WrittenKernel], rehearsal: bool
+) -> dict[str, Expanded]:
+    """Lists each kernel's keys. `rehearsed` holds the kernels that have a `rehearsal`, with it applied."""
     _refuse_beyond_limits(real.values())
     _refuse_beyond_limits((real | rehearsed).values())
     # Both are expanded, so that a laptop finds the mistakes that would stop a run on a GPU.
-    kernels = {full_name: kernel.expand() for full_name, kernel in real.items()}
-    for full_name, kernel in rehearsed.items():
+    kernels = {name: kernel.expand() for name, kernel in real.items()}
+    for name, kernel in rehearsed.items():
         with _mentioning_rehearsal(kernel.node):
             expanded = kernel.expand()
         if rehearsal:
-            kernels[full_name] = expanded
-    return _Loaded(name, root.at("name").source, kernels)
+            kernels[name] = expanded
+    return kernels
 
 
 @contextmanager

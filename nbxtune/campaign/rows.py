@@ -57,6 +57,14 @@ def read_bucket_rules(written: Mapping[str, BucketFields], node: Node) -> dict[s
     return rules
 
 
+def bucket_of(name: str, size: int, rule: BucketRule, source: Source) -> Bucket:
+    """Returns the bucket that holds a size of `name`, or fails at `source` if the rule has none."""
+    try:
+        return rule.bucket(size)
+    except ValueError as error:
+        source.fail(f"for {name}, {error}")
+
+
 class Row:
     def __init__(
         self, written: Mapping[str, list[ShapeValue]], node: Node, rules: Mapping[str, BucketRule]
@@ -103,8 +111,7 @@ class Row:
                 # If `where` allows no size, keep the highest. The check below drops it, or reports an error.
                 shape |= search.nearest(tops, spans, whole, {**shape, "dtype": dtype}) or {}
             shape = whole.complete(shape, dtype)
-            scope = {**shape, "dtype": dtype}
-            if all(formulas.evaluate(condition, scope) for condition in search.conditions):
+            if formulas.all_hold(search.conditions, {**shape, "dtype": dtype}):
                 yield ListedShape(shape, dtype, unbucketed, self)
 
     def _read_axis(self, axis: Axis[Value | Span]) -> Axis[_Cell]:
@@ -145,9 +152,6 @@ class Row:
             source.fail(
                 f"{name} cannot run from {span.first} to {span.last}. Give two sizes, the lower first."
             )
-        try:
-            self._rules[name].bucket(last)
-        except ValueError as error:
-            source.fail(f"for {name}, {error}")
+        bucket_of(name, last, self._rules[name], source)
         buckets = islice(self._rules[name].covering(first, last), MAX_SHAPES + 1)
         return [Bucket(max(low, first), min(high, last)) for low, high in buckets]
