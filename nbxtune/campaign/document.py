@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import yaml
 
 from nbxtune.campaign.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES
+from nbxtune.campaign.yaml_errors import TOO_DEEP, fail_on_syntax
 from nbxtune.model.errors import did_you_mean
 from nbxtune.model.keys import Value
 from nbxtune.model.spec import Source
@@ -33,8 +34,6 @@ _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE
 _NON_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _LONGEST_NUMBER = 64
 _SPACING = re.compile("(?:^|(?<=[-:,]))[ \xa0]+", re.MULTILINE)
-_TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} deep. Flatten them."
-_FENCE = re.compile("```|~~~")
 
 
 @dataclass(frozen=True)
@@ -100,8 +99,7 @@ def parse_document(file: Path, content: bytes) -> Node:
     try:
         return _TreeBuilder(file, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
-        _refuse_markdown_fence(file, text)
-        _fail_on_syntax(file, text, error)
+        fail_on_syntax(file, text, error)
 
 
 def _decode(file: Path, content: bytes) -> str:
@@ -116,34 +114,6 @@ def _decode(file: Path, content: bytes) -> str:
         )
     # Text pasted from a web page often has no-break spaces where YAML needs plain ones.
     return _SPACING.sub(lambda spaces: " " * len(spaces[0]), text) if "\xa0" in text else text
-
-
-def _refuse_markdown_fence(file: Path, text: str) -> None:
-    # A fence that is indented further than the top level may be part of a block of text.
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), start=1) if line.strip()]
-    margin = min((len(line) - len(line.lstrip()) for _, line in lines), default=0)
-    for number, line in lines:
-        if fence := _FENCE.match(line, margin):
-            Source(file, number).fail(
-                f"{fence[0]} is a Markdown code fence, not YAML. Keep only what is between the fences."
-            )
-
-
-def _fail_on_syntax(file: Path, text: str, error: yaml.MarkedYAMLError) -> NoReturn:
-    lines = text.rstrip().splitlines() or [""]
-    marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
-    line, context = marks[0] if marks else 0, error.context or ""
-    if "\t" in lines[line] and ("tab" in str(error.problem) or "any token" in str(error.problem)):
-        Source(file, line + 1).fail("YAML does not allow a tab here. Indent with spaces.")
-    if "nesting" in str(error.problem):
-        Source(file, line + 1).fail(_TOO_DEEP)
-    advice = "Check the indentation, and that each name is followed by a colon and a space."
-    if "flow" in context or "quoted" in context:
-        line = marks[-1]
-        advice = "Close every bracket and quote, and quote an expression that holds brackets or commas."
-    elif "simple key" in context:
-        line = marks[-1]
-    Source(file, line + 1).fail(f"this is not valid YAML: {error.problem} {context}".rstrip() + f". {advice}")
 
 
 def _scalar(text: str) -> Value:
@@ -215,7 +185,7 @@ class _TreeBuilder:
                 "Use fewer aliases, or split it."
             )
         if nesting > MAX_NESTING:
-            source.fail(_TOO_DEEP)
+            source.fail(TOO_DEEP)
 
     def _aliased(self, anchor: str, source: Source) -> Node:
         if anchor not in self._anchors:

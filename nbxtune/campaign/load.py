@@ -20,7 +20,8 @@ from nbxtune.campaign.code_refs import read_code_ref
 from nbxtune.campaign.document import Node, parse_document, read_bytes
 from nbxtune.campaign.kernel import Expanded, WrittenKernel
 from nbxtune.campaign.limits import MAX_CONFIGS, MAX_NAME_LENGTH, MAX_SHAPES, MAX_UNLISTED_CONFIGS
-from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields, validate
+from nbxtune.campaign.schema import CampaignFields, KernelFields, KernelWithRehearsal, RuleFields
+from nbxtune.campaign.validation import validate
 from nbxtune.model.errors import CampaignError
 from nbxtune.model.keys import Key, Shape
 from nbxtune.model.spec import Campaign, KernelSpec, KeySpec, Rules, Source

@@ -1,4 +1,4 @@
-"""Declares a campaign's fields and their types, and turns pydantic's errors into plain messages."""
+"""Declares a campaign's fields and their types, as pydantic models."""
 
 from __future__ import annotations
 
@@ -14,20 +14,17 @@ from pydantic import (
     Field,
     GetJsonSchemaHandler,
     Tag,
-    ValidationError,
     WithJsonSchema,
     model_validator,
 )
-from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError
+from pydantic_core import CoreSchema, PydanticCustomError
 
-from nbxtune.campaign.document import Node
 from nbxtune.model.dtypes import DTYPES, dtype_name
 from nbxtune.model.errors import did_you_mean
 from nbxtune.model.keys import Value
 from nbxtune.model.spec import Layout, SearchName, Timing, Values
 from nbxtune.model.units import parse_duration_s, parse_size_bytes
 
-ANCHOR_PREFIXES = ("x-", ".")
 _T = TypeVar("_T")
 
 
@@ -51,13 +48,13 @@ def _filled(values: list[_T]) -> list[_T]:
 
 def _single(value: object) -> object:
     if isinstance(value, list | dict):
-        raise ValueError(f"found {_described(value)}. Write a single value here.")
+        raise ValueError(f"found {described(value)}. Write a single value here.")
     return value
 
 
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
-        raise ValueError(f"found {_described(value)}. Write a number here.")
+        raise ValueError(f"found {described(value)}. Write a number here.")
     return value
 
 
@@ -98,7 +95,7 @@ class _Fields(BaseModel):
     def _known_fields_only(cls, data: object) -> object:
         known = [field.alias or name for name, field in cls.model_fields.items()]
         if not isinstance(data, dict):
-            raise ValueError(f"found {_described(data)}. Write a mapping of {', '.join(known)}.")
+            raise ValueError(f"found {described(data)}. Write a mapping of {', '.join(known)}.")
         for name in data:
             if name not in known:
                 raise PydanticCustomError("unknown_field", "", {"name": name, "known": known})
@@ -237,54 +234,8 @@ class CampaignFields(_Fields):
     search: SearchName | None = None
 
 
-def validate(root: Node) -> CampaignFields:
-    data = root.plain()
-    if isinstance(data, dict):
-        data = {name: value for name, value in data.items() if not name.startswith(ANCHOR_PREFIXES)}
-    try:
-        fields = CampaignFields.model_validate(data)
-    except ValidationError as errors:
-        node, message = min(
-            (_explain(root, error) for error in errors.errors()), key=lambda found: found[0].source.line
-        )
-        node.fail(message)
-    return fields
-
-
-_WANTED = {"dict": "a mapping (name: value)", "list": "a list", "string": "text", "bool": "true or false"}
-_WANTED |= {"int": "a whole number", "float": "a number", "finite": "a finite number"}
-_HOMES: dict[str, type[_Fields]] = {
-    "under a kernel": KernelWithRehearsal,
-    "under `rules`": RuleFields,
-    "under `slow`, in `rules`": SlowFields,
-    "at the top level": CampaignFields,
-}
-
-
-def _explain(root: Node, error: ErrorDetails) -> tuple[Node, str]:
-    node, context, kind = root.at(*error["loc"]), error.get("ctx", {}), error["type"]
-    path = [step for step in error["loc"] if isinstance(step, str) and not step.startswith("<")]
-    found = f"found {_described(error['input'])}."
-    if kind == "unknown_field":
-        name = context["name"]
-        home = next((home for home, fields in _HOMES.items() if name in fields.model_fields), None)
-        advice = f"It belongs {home}." if home else did_you_mean(name, context["known"])
-        node, message = node.at(name), f"unknown field {name!r}. {advice}"
-    elif kind == "missing":
-        message = f"the field {path.pop()!r} is missing. Add it."
-    elif kind == "value_error":
-        message = str(context["error"])
-    elif kind == "literal_error":
-        choices = context["expected"].split("'")[1::2]
-        message = f"{found} {did_you_mean(str(error['input']), choices)}"
-    elif wanted := _WANTED.get(kind.partition("_")[0]):
-        message = f"{found} Write {wanted} here."
-    else:
-        message = f"{found} {error['msg'].replace('Input', 'It')}."
-    return node, f"in {'.'.join(path)!r}, {message}" if path else message
-
-
-def _described(value: object) -> str:
+def described(value: object) -> str:
+    """Names a value in an error message: "a list", "nothing", or the value itself."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "a mapping"
     if isinstance(value, bool):
