@@ -20,7 +20,8 @@ def needed_files(campaign_files: Sequence[Path]) -> Iterator[Path]:
 
 def _paths_in(value: object) -> Iterator[Path]:
     if isinstance(value, Path):
-        yield from [value] if value.is_absolute() else []
+        if value.is_absolute():
+            yield value
     elif isinstance(value, CodeRef) and isinstance(value.where, str):
         # Workers also look for a module in the working directory. Any other must be installed on the nodes.
         if (top := value.where.partition(".")[0]) != "nbxtune":

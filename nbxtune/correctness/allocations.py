@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,16 +152,13 @@ def _factory_bytes(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
     """Returns the bytes that a factory such as `torch.zeros` will allocate, or None for other operators."""
     if name not in _UNFILLED and name.removeprefix("new_").removesuffix("_like") not in _FILLED:
         return None
-    model = args[0] if isinstance(args[0], torch.Tensor) else None
-    shape = (
-        model.shape if model is not None and name.endswith("_like") else next(a for a in args if _is_size(a))
-    )
-    dtype = kwargs.get("dtype") or (torch.get_default_dtype() if model is None else model.dtype)
+    like = args[0] if isinstance(args[0], torch.Tensor) else None
+    if like is not None and name.endswith("_like"):
+        shape: Sequence[int] = like.shape
+    else:
+        shape = next(argument for argument in args if isinstance(argument, list | tuple))
+    dtype = kwargs.get("dtype") or (torch.get_default_dtype() if like is None else like.dtype)
     return int(math.prod(shape) * dtype.itemsize)
-
-
-def _is_size(argument: Any) -> bool:
-    return isinstance(argument, list | tuple)
 
 
 def _shares_memory(result: torch.Tensor, args: Any) -> bool:

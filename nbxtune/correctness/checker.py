@@ -108,13 +108,11 @@ class Checker:
         self, outputs: dict[str, Any], allocations: Allocations
     ) -> torch.Tensor | None:
         """Queues one comparison for the usual case: the same bits as before, and no other memory changed."""
-        if (
-            not self._first_correct
-            or self._undo_allowed
-            or (pairs := self._first_correct.paired_with(outputs)) is None
-        ):
+        if not self._first_correct or self._undo_allowed:
             return None
-        return bitwise.any_differ([self.arena.words, *pairs, *allocations.margins()])
+        if (pairs := self._first_correct.paired_with(outputs)) is None:
+            return None
+        return bitwise.any_differ([self.arena.as_integers, *pairs, *allocations.margins()])
 
     def _judge(self, result: Any, outputs: dict[str, Any], poison: Poison) -> Judgement:
         if self._first_correct:

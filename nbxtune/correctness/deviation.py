@@ -79,9 +79,15 @@ class Expectation:
         self.typical = 0.0
         self._padding = None if padding is None else padding.to(like.device)
         reference = reference.detach().to(like.device)
-        if not like.dtype.is_floating_point:
+        if like.dtype.is_floating_point:
+            self._pieces = self._float_pieces(reference, like, before, least_typical)
+        else:
             self._pieces = [_Piece(index, reference[index]) for index in bitwise.pieces(like.shape)]
-            return
+
+    def _float_pieces(
+        self, reference: torch.Tensor, like: torch.Tensor, before: torch.Tensor | None, least_typical: float
+    ) -> list[_Piece]:
+        """Sets `typical`, and prepares each piece's expected values and weights."""
         limits = torch.finfo(like.dtype)
         typical, largest = _magnitudes(reference)
         step_size = 0.0
@@ -93,9 +99,9 @@ class Expectation:
         # Rounding errors stop shrinking below the smallest normal number.
         self.typical = min(max(typical, least_typical, limits.smallest_normal), limits.max)
         in_range = _FP32_RANGE[0] < self.typical and largest < _FP32_RANGE[1]
-        narrow = tolerance >= _FP32_TOLERANCE and in_range and like.dtype != torch.float64
+        narrow = self.tolerance >= _FP32_TOLERANCE and in_range and like.dtype != torch.float64
         work = torch.float32 if narrow else torch.float64
-        self._pieces = []
+        pieces = []
         for index in bitwise.pieces(like.shape):
             piece = _Piece(index, torch.empty_like(like[index], dtype=work).copy_(reference[index]))
             if not largest <= limits.max:
@@ -103,7 +109,8 @@ class Expectation:
             piece.weight = piece.expected.abs().add_(self.typical).reciprocal_()
             if before is not None:
                 piece.stale = _stale_values(before[index], piece.expected, step_size, limits)
-            self._pieces.append(piece)
+            pieces.append(piece)
+        return pieces
 
     def deviation(self, output: torch.Tensor) -> torch.Tensor:
         """Returns a scalar on the device without waiting. A misplaced NaN or inf makes it non-finite."""

@@ -66,7 +66,7 @@ class GuardedInputs:
         for slot in self._slots.values():
             self._live[slot.start : slot.end] = as_bytes(made[slot.names[0]].untyped_storage())
         self._untouched = self._live.clone()
-        self.words = self._live.view(torch.int64), self._untouched.view(torch.int64)
+        self.as_integers = self._live.view(torch.int64), self._untouched.view(torch.int64)
         self.inputs: dict[str, Any] = self._moved(inputs, self._live)
         self.originals: dict[str, Any] = self._moved(inputs, self._untouched)
         self.gradients = Gradients(self.inputs)
@@ -88,12 +88,9 @@ class GuardedInputs:
         if poison == self._poison:
             return
         self._poison = poison
-        edges = [
-            0,
-            *(edge for slot in self._slots.values() for edge in (slot.start, slot.end)),
-            len(self._live),
-        ]
-        for index, (start, end) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
+        starts = [0, *(slot.end for slot in self._slots.values())]
+        ends = [*(slot.start for slot in self._slots.values()), len(self._live)]
+        for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
             for buffer in (self._live, self._untouched):
                 buffer[start:end].fill_(poison.around_input(index))
 
@@ -130,7 +127,7 @@ class GuardedInputs:
         return copies + [(bitwise.bits(live[n]), bitwise.bits(originals[n])) for n in views if n not in whole]
 
     def is_intact(self) -> bool:
-        return bitwise.same_bits(*self.words)
+        return bitwise.same_bits(*self.as_integers)
 
     def changed_inputs(self) -> list[str]:
         return [

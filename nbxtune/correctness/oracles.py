@@ -88,6 +88,7 @@ class ReferenceOracle:
         self._typical: dict[str, float] | None = None
         self._noise: dict[str, float] | None = None
         self.has_effect = bool(self._shapes) or any(not tensor.numel() for tensor in self._live.values())
+        """False if the reference returns nothing and changes nothing, although no input is empty."""
 
     def writes_numbers(self) -> bool:
         """Tells whether the reference writes at least one new, finite value into an input."""
@@ -236,24 +237,24 @@ class ReferenceOracle:
         if (name, output.dtype) not in self._expectations:
             given = self._tolerance_of(output.dtype)
             tolerance = default_tolerance(output.dtype) if given is None else given
-            typical = (self._typical or {}).get(name, 0.0)
-            if (
-                self._declared
-                and tolerance
-                and (usual := self._declared._expectations.get((name, output.dtype)))
-            ):
-                # GELU of -8 is 5e-15, and 0 is no wrong answer: an error counts only above a few fp32
-                # roundings of the result's usual size.
-                typical = max(typical, usual.typical * min(4 * _FP32_ROUNDING / tolerance, 1.0))
             self._expectations[name, output.dtype] = Expectation(
                 self._answers.values[name],
                 output,
                 tolerance,
                 self._originals[name] if name in self.written else None,
-                typical,
+                self._least_typical(name, output.dtype, tolerance),
                 self._answers.padding.get(name),
             )
         return self._expectations[name, output.dtype]
+
+    def _least_typical(self, name: str, dtype: torch.dtype, tolerance: float) -> float:
+        """Returns a floor for an output's typical size, from the reference's answers on other inputs."""
+        typical = (self._typical or {}).get(name, 0.0)
+        if self._declared and tolerance and (usual := self._declared._expectations.get((name, dtype))):
+            # GELU of -8 is 5e-15, and 0 is no wrong answer: an error counts only above a few fp32
+            # roundings of the result's usual size.
+            return max(typical, usual.typical * min(4 * _FP32_ROUNDING / tolerance, 1.0))
+        return typical
 
 
 @dataclass

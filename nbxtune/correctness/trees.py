@@ -30,7 +30,8 @@ def _leaves(tree: Any, path: str, entered: set[int]) -> Iterator[tuple[str, Any]
         yield path, tree
     elif id(tree) in entered:
         # Objects may refer to each other.
-        yield from [(path, tree)] * isinstance(tree, torch.Tensor)
+        if isinstance(tree, torch.Tensor):
+            yield path, tree
     else:
         entered.add(id(tree))
         inside = [

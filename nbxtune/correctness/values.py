@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
+from nbxtune.model.buckets import next_pow2
+
 # So few numbers are parameters, such as the bounds of a clamp.
 _FEW_ELEMENTS = 4
 # Random fp8 values round to zero less often than this. More zeros are padding, or half of a triangle.
@@ -34,7 +36,7 @@ class Kind:
 
 def _tile_edge(length: int) -> int:
     """Returns the largest power of two below `length`, where a tile of any smaller power of two starts."""
-    return 1 << (length - 1).bit_length() - 1
+    return next_pow2(length) // 2
 
 
 _PLACES: dict[str, Callable[[int], int]] = {

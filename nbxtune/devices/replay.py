@@ -16,6 +16,8 @@ from nbxtune.model.keys import Config, Key, Shape, digest
 from nbxtune.model.verdicts import EXCLUDING, Exclusion, Verdict
 
 _MAX_BYTES = 2**30
+# What a missing file, damaged gzip data or JSON of another structure raises.
+_UNREADABLE = (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -53,16 +55,7 @@ def read_recording(path: Path) -> Recording:
         recording = _from_journal(content) if is_journal else _from_samples(json.loads(content), path)
         if not recording.keys:
             raise ValueError("it holds no samples")
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except _UNREADABLE as error:
         cause = (
             f"it has no {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
         )
@@ -103,16 +96,18 @@ def _from_journal(content: bytes) -> Recording:
         if event["event"] == "RunStarted" and not recording.device:
             recording.device, recording.triton = event["device"], event["triton"]
         elif event["event"] == "KeyFinished" and _has_samples(event, recording):
-            recorded = RecordedKey(read_key(event["result"]), from_data(Shape, event["shape"]))
-            for candidate in event["candidates"]:
-                verdict, times = (
-                    Verdict(candidate["verdict"]),
-                    from_data(list[float], candidate["samples_us"]),
-                )
-                if verdict in EXCLUDING and not (verdict == Verdict.SLOW and times):
-                    why = candidate["exclusion"]
-                    recorded.add(candidate["config"], Exclusion(verdict, why["reason"], why["detail"]))
-                elif times:
-                    recorded.add(candidate["config"], times)
-            recording.keys.append(recorded)
+            recording.keys.append(_from_event(event))
     return recording
+
+
+def _from_event(event: Any) -> RecordedKey:
+    """Reads a `KeyFinished` event. A config that was out as slow keeps its samples, if it has any."""
+    recorded = RecordedKey(read_key(event["result"]), from_data(Shape, event["shape"]))
+    for candidate in event["candidates"]:
+        verdict, times = Verdict(candidate["verdict"]), from_data(list[float], candidate["samples_us"])
+        if verdict in EXCLUDING and not (verdict == Verdict.SLOW and times):
+            why = candidate["exclusion"]
+            recorded.add(candidate["config"], Exclusion(verdict, why["reason"], why["detail"]))
+        elif times:
+            recorded.add(candidate["config"], times)
+    return recorded

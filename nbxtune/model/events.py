@@ -102,7 +102,7 @@ class RunResult:
     def exit_code(self) -> int:
         if self.interrupted:
             return 130
-        lacks_a_winner = self.unreadable_entries or any(result.outcome in _FAILING for result in self.keys)
+        lacks_a_winner = self.unreadable_entries or any(key.outcome.fails_the_run for key in self.keys)
         return 3 if self.faults else 1 if lacks_a_winner else 0
 
     @property

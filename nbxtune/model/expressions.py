@@ -7,6 +7,7 @@ but the operations listed here can ever run.
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -178,7 +179,7 @@ def _shift_left(number: Any, bits: Any) -> Any:
 
 
 def _next_pow2(size: Any) -> int:
-    return next_pow2(int(-(-_number(size) // 1)))
+    return next_pow2(math.ceil(_number(size)))
 
 
 def _number(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -11,7 +12,7 @@ from nbxtune.model.expressions import Expression
 T = TypeVar("T")
 
 # Stands for a constexpr that always equals one of the key's sizes. It is stored in entries.
-_TIED = "the key's {}"
+_EQUALS_KEY = "the key's {}"
 UNALIGNED = ", unaligned"
 """Ends the description of a tensor that does not start on a 16-byte boundary."""
 
@@ -38,7 +39,7 @@ class LaunchSignature:
 
     def tying(self, constants: Mapping[str, str]) -> LaunchSignature:
         """Marks constexprs as equal to names of the key. With {'D': 'N'}, D must be whatever N is."""
-        tied = {constant: _TIED.format(name) for constant, name in constants.items()}
+        tied = {constant: _EQUALS_KEY.format(name) for constant, name in constants.items()}
         return replace(self, arguments=self.arguments | tied)
 
     def differences(self, proven: LaunchSignature, shape: Mapping[str, object]) -> list[str]:
@@ -46,7 +47,7 @@ class LaunchSignature:
         if self.caller.digest != proven.caller.digest:
             other = "another version of it" if self.caller.name == proven.caller.name else proven.caller.name
             return [f"it is launched by {self.caller.name}, and was proven for {other}"]
-        tied = {_TIED.format(name): str(value) for name, value in shape.items()}
+        tied = {_EQUALS_KEY.format(name): str(value) for name, value in shape.items()}
         expected = {name: tied.get(text, text) for name, text in proven.arguments.items()}
         return [
             f"{name} is {self.arguments.get(name, 'absent')}, and was proven as "
@@ -72,6 +73,6 @@ def key_value(argument: object) -> int | float | str | bool | None:
     """Converts an argument to the JSON value that a key holds for it."""
     if hasattr(argument, "__index__") and not isinstance(argument, int) and not hasattr(argument, "stride"):
         return int(argument.__index__())
-    if isinstance(argument, float) and argument - argument != 0:
+    if isinstance(argument, float) and not math.isfinite(argument):
         return str(argument)
     return argument if argument is None or isinstance(argument, int | float | str) else str(argument)

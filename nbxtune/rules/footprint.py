@@ -23,5 +23,6 @@ class MemoryBudget:
         if not known or needed_bytes <= USABLE_SHARE * min(known):
             return None
         source = "that memory_limit allows" if min(known) == self.limit_bytes else "available"
-        detail = f"needs {format_size(needed_bytes)}, over 90% of the {format_size(min(known))} {source}"
+        limit = f"{USABLE_SHARE:.0%} of the {format_size(min(known))} {source}"
+        detail = f"needs {format_size(needed_bytes)}, over {limit}"
         return Exclusion(Verdict.FOOTPRINT, "does not fit in memory", detail)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from nbxtune.model.estimate import Estimate
+from nbxtune.model.estimate import SIGNIFICANT_ERRORS, Estimate
 from nbxtune.model.events import Outcome
 
 DEFAULT_MAX_SLOWDOWN = 0.10
@@ -20,7 +20,8 @@ def judge(now: Estimate, then: Estimate, card_slowdown: float, max_slowdown: flo
     the limit grows with it.
     """
     allowed_us = then.us * max(card_slowdown, 1.0) * (1 + max_slowdown)
-    doubt_us = 3 * math.hypot(now.error_us, then.error_us) + _DRIFT_SHARE * then.us + _DRIFT_US
+    noise_us = SIGNIFICANT_ERRORS * math.hypot(now.error_us, then.error_us)
+    doubt_us = noise_us + _DRIFT_SHARE * then.us + _DRIFT_US
     if now.us > allowed_us + doubt_us:
         return Outcome.REGRESSED
     return Outcome.TOO_CLOSE if now.us > allowed_us else Outcome.HELD

@@ -34,8 +34,10 @@ def is_entry_name(name: str) -> bool:
 def sizes_in(name: str) -> dict[str, tuple[int, int]]:
     """Reads a key's ranges from its file's name, as far as they are sure, so that few files need opening."""
     text = name.partition("_")[2].rpartition("_")[0]
-    # A name that was cut short may end in half a number.
-    text, at, sizes = text if len(text) >= LONGEST_SLUG else f"{text}_", 0, {}
+    # A size counts only if "_" follows it. A name that was cut short gets none: it may end in half a number.
+    if len(text) < LONGEST_SLUG:
+        text += "_"
+    at, sizes = 0, {}
     while found := _SIZE.match(text, at):
         low, high, at = int(found[2]), int(found[3] or found[2]), found.end()
         # The float 1.0 is spelt as the range from 1 to 0 would be.

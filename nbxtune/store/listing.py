@@ -100,11 +100,13 @@ class Files:
 
     def _is_worth_entering(self, folder: str, name: str) -> bool:
         path = os.path.join(folder, name)
+        if name.startswith("."):
+            return False
         if not os.path.islink(path):
-            return not name.startswith(".")
+            return True
         is_loop = Path(folder).resolve().is_relative_to(os.path.realpath(path))
         is_too_deep = path.removeprefix(self._root).count("/") >= _FOLDER_LEVELS
-        return not (name.startswith(".") or is_loop or is_too_deep)
+        return not (is_loop or is_too_deep)
 
 
 def _is_copy_beside(path: str, original: str) -> bool:

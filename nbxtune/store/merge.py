@@ -38,26 +38,16 @@ def merge(sources: Sequence[Store], into: Store, *, dry_run: bool) -> Merged:
     if not dry_run:
         into.require_writable()
     merged = Merged()
-    copies: dict[Slot, list[Entry]] = {}
-    for store in (into, *others):
-        is_whole_store = store is into or any(store.root.glob("*/triton-*/"))
-        files = (Files if is_whole_store else _FilesInAnyFolder)(store.root).read_all(store.root)
-        # Overlaps are resolved below, over all the stores together.
-        by_path, conflicts = files.resolve_strays()
-        merged.unreadable += files.unreadable.values()
-        merged.conflicts += conflicts
-        rebase = _rebaser(store, into)
-        for entry in by_path.values():
-            copies.setdefault(slot_of(entry), []).append(replace(entry, campaign=rebase(entry.campaign)))
+    copies = _read_copies([into, *others], into, merged)
     stored: dict[Slot, Entry | None] = {}
-    for slot, (entry, *_) in list(copies.items()):
+    for slot, (entry, *_) in copies.items():
         try:
             stored[slot] = into.read(entry.device, entry.triton, entry.key)
         except StoreError as error:
             merged.unreadable.append(str(error))
-            del copies[slot]
     merged.unreadable = list(dict.fromkeys(merged.unreadable))
-    kept = precedence.settle({slot: _prefer_existing_campaigns(into, each) for slot, each in copies.items()})
+    # A slot whose file in the destination cannot be read is left as it is.
+    kept = precedence.settle({slot: _prefer_existing_campaigns(into, copies[slot]) for slot in stored})
     # Stale and revoked entries are written first, so that a crash never leaves two entries serving one size.
     for after in sorted(kept.values(), key=lambda e: (e.is_served, e.order)):
         before = stored[slot := slot_of(after)]
@@ -73,6 +63,22 @@ def merge(sources: Sequence[Store], into: Store, *, dry_run: bool) -> Merged:
         if precedence.is_set_aside(after) and after not in copies[slot]:
             merged.set_aside.append(after)
     return merged
+
+
+def _read_copies(stores: Sequence[Store], into: Store, merged: Merged) -> dict[Slot, list[Entry]]:
+    """Returns every store's entry for each slot. Notes unreadable files and strays in `merged`."""
+    copies: dict[Slot, list[Entry]] = {}
+    for store in stores:
+        is_whole_store = store is into or any(store.root.glob("*/triton-*/"))
+        files = (Files if is_whole_store else _FilesInAnyFolder)(store.root).read_all(store.root)
+        # Overlaps are resolved later, over all the stores together.
+        by_path, conflicts = files.resolve_strays()
+        merged.unreadable += files.unreadable.values()
+        merged.conflicts += conflicts
+        rebase = _rebaser(store, into)
+        for entry in by_path.values():
+            copies.setdefault(slot_of(entry), []).append(replace(entry, campaign=rebase(entry.campaign)))
+    return copies
 
 
 class _FilesInAnyFolder(Files):

@@ -76,7 +76,8 @@ class _Node(Generic[T]):
     def children_meeting(self, part: Value | Bucket) -> Iterator[_Node[T]]:
         part = _as_range(part)
         if not isinstance(part, Bucket):
-            yield from [self.children[part]] if part in self.children else []
+            if part in self.children:
+                yield self.children[part]
             return
         for width, ranges in self._ranges.items():
             start, end = (bisect.bisect_left(ranges, (low,)) for low in (part.low - width, part.high + 1))

@@ -65,9 +65,10 @@ def miss_explainer() -> MissExplainer | None:
 
 def absolute(path: PathLike) -> Path:
     text = os.fspath(path)
-    return _under(
-        os.environ.get("HOME", "") if text[:1] == "~" else "" if text[:1] == "/" else os.getcwd(), text
-    )
+    if text.startswith("~"):
+        # `_under` expands the ~ itself. HOME is passed so that its cache notices a change of HOME.
+        return _under(os.environ.get("HOME", ""), text)
+    return _under("" if text.startswith("/") else os.getcwd(), text)
 
 
 @functools.lru_cache(maxsize=256)
