@@ -1,5 +1,5 @@
 # Proves the stored winners again, tunes what is missing, and offers the store's changes as a pull request.
-# docs/nightly.md explains each step.
+# nbxtune's docs/nightly.md explains each step.
 name: nightly
 
 on:

@@ -1,4 +1,4 @@
-"""Writes the files of `nbxtune init`: the starter campaign, or a copy of a bundled one."""
+"""Writes the files of `nbxtune init`: the starter campaign, a bundled one, or the nightly job's workflow."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from pathlib import Path
 from nbxtune.campaign import json_schema
 from nbxtune.model.errors import UsageError, did_you_mean
 
-STARTER, MOE = "starter", "moe"
+STARTER, MOE, NIGHTLY = "starter", "moe", "nightly"
 
 _HERE = Path(__file__).parent
 _SCHEMA = "campaign.schema.json"
+_WORKFLOW = ".github/workflows/nightly.yml"
+# A wheel has the campaigns and the workflow in `bundled`, at the paths that they have in a checkout.
+_BUNDLED = _HERE / "bundled" if (_HERE / "bundled").is_dir() else _HERE.parent.parent
 
 
 def bundled() -> dict[str, Path]:
-    """Finds the bundled campaigns: inside the package in a wheel, and in `campaigns/` in a checkout."""
-    folder = _HERE / "bundled" if (_HERE / "bundled").is_dir() else _HERE.parent.parent / "campaigns"
-    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    """Returns the bundled campaigns by name."""
+    return {file.stem: file for file in sorted(_BUNDLED.glob("campaigns/*.yaml"))}
 
 
 def write(contents: dict[str, bytes], folder: Path) -> list[Path]:
@@ -33,8 +35,8 @@ def write(contents: dict[str, bytes], folder: Path) -> list[Path]:
         )
     written: list[Path] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for file, content in files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
             with open(file, "xb") as stream:
                 written.append(file)
                 stream.write(content)
@@ -48,14 +50,16 @@ def write(contents: dict[str, bytes], folder: Path) -> list[Path]:
 
 
 def contents_of(name: str) -> dict[str, bytes]:
-    """Returns a campaign's files by name, the campaign first."""
+    """Returns the files to write, by their paths. A campaign comes before the files that it names."""
     if name == STARTER:
         return {
             "starter.yaml": (_HERE / "starter" / "starter.yaml").read_bytes(),
             "starter.py": (_HERE / "starter" / "starter.py.in").read_bytes(),
             _SCHEMA: json_schema.render().encode(),
         }
+    if name == NIGHTLY:
+        return {_WORKFLOW: (_BUNDLED / _WORKFLOW).read_bytes()}
     if name not in (campaigns := bundled()):
-        hint = did_you_mean(name, [STARTER, MOE, *campaigns])
+        hint = did_you_mean(name, [STARTER, MOE, NIGHTLY, *campaigns])
         raise UsageError(f"There is no bundled campaign {name!r}. {hint} A folder is named with --out.")
     return {campaigns[name].name: campaigns[name].read_bytes()}

@@ -1,4 +1,4 @@
-"""The command that writes a campaign to start from."""
+"""The command that writes a campaign or a nightly job to start from."""
 
 import shlex
 import sys
@@ -18,7 +18,7 @@ app = typer.Typer()
 @app.command(epilog="Example: nbxtune init moe --model config.json --tp 8")
 def init(
     name: Annotated[
-        str, Argument(help="starter, moe, or a bundled campaign such as sr or gemm.")
+        str, Argument(help="starter, moe, nightly, or a bundled campaign such as sr or gemm.")
     ] = "starter",
     out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path(),
     model: Annotated[
@@ -46,7 +46,7 @@ def init(
         int, Option(min=1, metavar="N", help="moe: the largest batch that is proven.")
     ] = 16384,
 ) -> None:
-    """Write a campaign to start from. Nothing is overwritten."""
+    """Write a campaign or a nightly job to start from. Nothing is overwritten."""
     from nbxtune.campaign import scaffold
 
     with reporting_errors(False):
@@ -65,7 +65,10 @@ def init(
             )
             contents, notes = made.files, made.notes
         files = scaffold.write(contents, out.expanduser())
-        for line in (f"Wrote {', '.join(map(str, files))}.", *notes):
+        if name == scaffold.NIGHTLY:
+            next_step = "set its CAMPAIGNS and NBXTUNE_STORE, and have its Install step install nbxtune."
+        else:
+            next_step = f"nbxtune sweep {shlex.quote(str(files[0]))}"
+        for line in (f"Wrote {', '.join(map(str, files))}.", *notes, f"Next: {next_step}"):
             Screen(sys.stdout).line(line)
-        Screen(sys.stdout).line(f"Next: nbxtune sweep {shlex.quote(str(files[0]))}")
     finish(0, None)

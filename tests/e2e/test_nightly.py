@@ -10,17 +10,18 @@ import yaml
 
 from tests.support import REPOSITORY
 
-WORKFLOW = REPOSITORY / ".github" / "workflows" / "nightly.yml"
+WORKFLOW = ".github/workflows/nightly.yml"
 GOES_ON_AFTER_FAILURE = ("always()", "!cancelled()")
 
 
 class Nights:
-    """A repository with the starter campaign, its remote, and a `gh` that notes what it is asked."""
+    """A repository with the starter campaign and the workflow, its remote, and a `gh` that notes what it is asked."""
 
     def __init__(self, project):
         self._project, self._number = project, 0
         self.checkout = project.folder / "checkout"
         project.run("init", "--out", self.checkout)
+        project.run("init", "nightly", "--out", self.checkout)
         self.asked = project.folder / "gh.log"
         programs = {
             "nbxtune": f'exec {shlex.quote(sys.executable)} -m nbxtune "$@"',
@@ -43,7 +44,7 @@ class Nights:
         self.temp = self._project.folder / f"night-{self._number}"
         self.summary = self._project.write(self.temp / "summary.md", "")
         self.asked.write_text("")
-        workflow = yaml.safe_load(WORKFLOW.read_text())
+        workflow = yaml.safe_load((self.checkout / WORKFLOW).read_text())
         env = workflow["env"] | {
             "CAMPAIGNS": "*.yaml",
             "DEVICE": "cpu",
@@ -66,8 +67,8 @@ class Nights:
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_actionlint_accepts_the_workflow():
-    config = REPOSITORY / ".github" / "actionlint.yaml"
-    linted = subprocess.run(["actionlint", "-config-file", config, WORKFLOW], capture_output=True, text=True)
+    command = ["actionlint", "-config-file", ".github/actionlint.yaml", WORKFLOW]
+    linted = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout + linted.stderr
 
 
