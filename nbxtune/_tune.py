@@ -75,6 +75,7 @@ def tune_program(
 
     file = out or _campaign_for(_program_name(command))
     is_rehearsal = discovery.choose(options.device).kind == "interpreter"
+    variables = {"TRITON_INTERPRET": "1"} if is_rehearsal else {}
     captured = capturing.capture(
         command,
         file,
@@ -82,13 +83,14 @@ def tune_program(
         stop_after_s=stop_after_s,
         fields={**AUTO, "same_bits": True} if options.same_bits else AUTO,
         is_swept_next=True,
-        variables={"TRITON_INTERPRET": "1"} if is_rehearsal else {},
+        variables=variables,
     )
     if captured.file is None or (captured.exit_code and not captured.was_stopped):
         raise ProgramFailedError(captured.exit_code)
     run = sweep_briefly(captured.file, options, console, verbose)
     store = ["--store", str(options.store)] if options.store else []
-    how_to_use = shlex.join(["nbxtune", "run", *store, "--", *command])
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    how_to_use = shlex.join([*assignments, "nbxtune", "run", *store, "--", *command])
     return _shown(gains.tally(captured.file, captured.kernels, run), how_to_use, console)
 
 

@@ -73,8 +73,12 @@ def test_the_way_from_a_kernel_to_a_served_winner(reader):
     assert "1 hit, 0 misses" in ran.lines("SUMMARY")[-1]
 
 
-def test_a_program_is_tuned_with_one_command(reader):
-    assert "12 hits, 0 misses" in reader.types(example("tune")).lines("SUMMARY")[-1]
+def test_a_program_is_tuned_with_one_command_which_prints_the_next(reader):
+    del reader.environment["TRITON_INTERPRET"]
+    tune, run = example("tune").splitlines()
+    printed = reader.types(tune).out.partition("Use them with: ")[2].strip()
+    assert printed.endswith(run)
+    assert "12 hits, 0 misses" in reader.types(printed).lines("SUMMARY")[-1]
 
 
 def test_the_way_from_a_program_to_certified_winners(reader):

@@ -15,7 +15,7 @@ GOES_ON_AFTER_FAILURE = ("always()", "!cancelled()")
 
 
 class Nights:
-    """A repository with the starter campaign and the workflow, its remote, and a `gh` that notes what it is asked."""
+    """A repository that `init` has filled, its remote, and a `gh` that notes what it is asked."""
 
     def __init__(self, project):
         self._project, self._number = project, 0
