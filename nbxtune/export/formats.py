@@ -60,11 +60,14 @@ class Format:
     """Whether it is given the stale and the revoked entries too."""
     removes_earlier: bool = False
     """Whether it has work to do even with no entries: to take back what it has exported before."""
+    key_part: str | None = None
+    """If it is only for keys that have a part of this name, the others are passed over without a word."""
 
     def export(self, request: Request) -> Exported:
         """A format that a program launches from cannot carry an inferred launch grid."""
-        left_out = [] if self.takes_unserved else [e for e in request.entries if LAUNCH_GRID in e.config]
-        entries = [entry for entry in request.entries if entry not in left_out]
+        wanted = [e for e in request.entries if self.key_part is None or self.key_part in dict(e.key.parts)]
+        left_out = [] if self.takes_unserved else [e for e in wanted if LAUNCH_GRID in e.config]
+        entries = [entry for entry in wanted if self.takes_unserved or LAUNCH_GRID not in entry.config]
         exported = Exported({})
         if entries or not left_out:
             exported = importlib.import_module(self.module).export(replace(request, entries=entries))
@@ -76,8 +79,8 @@ FORMATS = {
     "csv": Format("nbxtune.export.csv", takes_unserved=True),
     "python": Format("nbxtune.export.python", suffixes=("py",)),
     "nbxtensor": Format("nbxtune.export.nbxtensor.export", is_folder=True),
-    "vllm": Format("nbxtune.export.moe_tables", is_folder=True),
-    "sglang": Format("nbxtune.export.moe_tables", is_folder=True),
+    "vllm": Format("nbxtune.export.moe_tables", is_folder=True, key_part="engine"),
+    "sglang": Format("nbxtune.export.moe_tables", is_folder=True, key_part="engine"),
     "triton-cache": Format("nbxtune.export.triton_cache.export", takes_unserved=True, removes_earlier=True),
     "autotune": Format("nbxtune.export.autotune.export"),
 }

@@ -56,6 +56,13 @@ def test_a_table_with_a_gap_or_a_loss_is_not_written(project, nbxtune, change, m
     assert not (project.folder / "tables").exists()
 
 
+def test_the_winners_of_other_kernels_do_not_fail_the_export(project, nbxtune):
+    store_of(project.store, entry(config={"BLOCK": 64, "grid": "cdiv(n, BLOCK)"}))
+    assert "No entry is of an MoE" in nbxtune("export", "--format", "vllm", "--out", "tables", expect=2).err
+    store_of(project.store, *table(LAYER))
+    assert "Left out" not in nbxtune("export", "--format", "vllm", "--out", "tables").err
+
+
 def test_two_layers_do_not_overwrite_one_file(project, nbxtune):
     store_of(project.store, *table(LAYER), *table(LAYER._replace(K=4096)), entry())
     assert "has taken the name" in nbxtune("export", "--format", "vllm", "--out", "tables", expect=1).err
