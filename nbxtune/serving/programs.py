@@ -36,6 +36,8 @@ class ProgramRun:
             return "nbxtune failed inside the program, for the reason given above"
         if boot.PYTHON_STARTED not in self.flags:
             return f"nbxtune never got into the program. {_WAYS_TO_LOSE_THE_HOOK}"
+        if self.exit.code:
+            return "the program failed or was stopped before any launch was seen to finish"
         return (
             f"the program launched no Triton kernel in any process that nbxtune got into. "
             f"{_WAYS_TO_LOSE_THE_HOOK}"

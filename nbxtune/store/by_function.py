@@ -47,7 +47,7 @@ class FunctionIndex:
             f"{e.device} with Triton {e.triton}" for e in self._elsewhere if _launches(e, function)
         }:
             return f"{start} this kernel only for {', '.join(sorted(places))}."
-        return f"{start} nothing for this kernel. `nbxtune capture` writes a campaign to sweep."
+        return f"{start} nothing for this kernel. `nbxtune tune` finds winners for it."
 
     def _folders(self) -> list[Path]:
         return sorted(self._store.folder(self._device, self._triton, "kernel").parent.glob("[!.]*/[!.]*/"))

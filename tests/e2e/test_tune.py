@@ -64,6 +64,9 @@ def test_a_program_that_fails_is_not_tuned(project):
     ran = project.run("tune", "--", sys.executable, "app.py", expect=7)
     assert "the program failed" in ran.err and not project.entries()
 
+    early = project.run("tune", "--", sys.executable, "-c", "exit(7)", expect=7)
+    assert "the program failed" in early.err and "PYTHONPATH" not in early.err
+
 
 def test_bad_options_are_refused_before_the_program_runs(nbxtune, project):
     assert "--budget" in nbxtune("tune", "--budget", "soon", "--", "touch", "ran", expect=2).err
