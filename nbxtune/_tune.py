@@ -49,7 +49,7 @@ def tune(
 
     if not callable(step) or not (reference is None or callable(reference)):
         raise UsageError("`tune` takes functions, as in: nbxtune.tune(lambda: model(x))")
-    options = sweep_options(budget=budget, jobs=jobs)
+    options = sweep_options(budget=budget, jobs=jobs, keep_going=True)
     name = getattr(step, "__name__", type(step).__name__)
     file = Path(out).expanduser() if out else _campaign_for(name)
     checked = Step(step, reference, tolerance)

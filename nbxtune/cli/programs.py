@@ -47,7 +47,9 @@ def tune(
     store: options.Store = None,
     device: options.Device = "auto",
     only: options.Only = None,
-    keep_going: options.KeepGoing = False,
+    keep_going: Annotated[
+        bool, Option("--keep-going/--stop-on-fault", "-k", help="After a fault, tune the other kernels.")
+    ] = True,
     fresh: options.Fresh = False,
     same_bits: options.SameBits = False,
     jobs: options.Jobs = None,

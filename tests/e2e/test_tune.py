@@ -68,6 +68,30 @@ def test_a_program_that_fails_is_not_tuned(project):
     assert "the program failed" in early.err and "PYTHONPATH" not in early.err
 
 
+def test_a_kernel_that_cannot_be_replayed_costs_the_others_nothing(project):
+    project.write(
+        "app.py",
+        """
+        import library, torch, triton, triton.language as tl, unlisted
+
+        # Only the running program has this setting, so the kernel fails in a worker.
+        FILL = tl.constexpr(1.0 if __name__ == "__main__" else None)
+
+        @triton.jit
+        def fill_kernel(x):
+            tl.store(x + tl.arange(0, 16), FILL)
+
+        if __name__ == "__main__":
+            x = torch.zeros(16, device=library.DEVICE)
+            fill_kernel[(1,)](x)
+            unlisted.scale(x)
+        """,
+    )
+    tuned = project.run("tune", "--json", "--", sys.executable, "app.py", expect=None).json
+    statuses = {each["kernel"]: each["status"] for each in tuned["kernels"]}
+    assert statuses == {"fill_kernel": "failed", "scale_kernel": "agreed"} and tuned["exit_code"] == 3
+
+
 def test_bad_options_are_refused_before_the_program_runs(nbxtune, project):
     assert "--budget" in nbxtune("tune", "--budget", "soon", "--", "touch", "ran", expect=2).err
     assert "Name the program" in nbxtune("tune", expect=2).err
