@@ -1,9 +1,11 @@
 """An entry is served on the terms that it was stored with. Only ever add to these files.
 
 The first release wrote `store-of-format-1`, from the same campaign as `store`.
+`tuned` is all that `tune` wrote for a program, and `moe` all that `init moe` wrote.
 """
 
 import json
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -15,6 +17,7 @@ from nbxtune.devices.discovery import triton_version
 from nbxtune.store.entry import Entry
 from tests.built import store_of
 from tests.frozen.test_promises import holds
+from tests.moe.lookups import ENGINES
 
 FILES = Path(__file__).parent / "format-2"
 INTERPRETED = {"TRITON_INTERPRET": "1"}
@@ -64,3 +67,22 @@ def test_an_older_entry_keeps_its_terms_until_it_is_certified(project):
     assert "older proof" not in project.invoke("show-store").out
     assert [entry["format"] for entry in project.entries()] == [2]
     assert served(project) == ["proven", "probed"]
+
+
+@pytest.mark.triton
+def test_what_tune_wrote_is_reported_certified_and_served(project):
+    shutil.copytree(FILES / "tuned", project.folder, dirs_exist_ok=True)
+    (before,) = project.entries()
+    assert "cdiv(n, BLOCK)" in project.invoke("explain", "double_kernel", "--run", "run").out
+    (key,) = project.run("certify", "--device", "cpu", "--json").json["keys"]
+    assert key["outcome"] in ("held", "carried over")
+    (after,) = (entry for entry in project.entries() if entry["triton"] == triton_version())
+    assert (after["fingerprint"], after["config"]) == (before["fingerprint"], before["config"])
+    assert "1 hit, 0 misses" in project.run("run", "--", sys.executable, "app.py", env=INTERPRETED).err
+
+
+@pytest.mark.skipif(not ENGINES, reason="needs vLLM, in $NBXTUNE_TEST_ENGINES")
+def test_what_init_moe_wrote_is_swept(project):
+    shutil.copytree(FILES / "moe", project.folder, dirs_exist_ok=True)
+    project.environment["PYTHONPATH"] += f"{os.pathsep}{ENGINES}"
+    assert "2 tuned" in project.run("sweep", "moe.yaml", "--device", "cpu").text

@@ -12,10 +12,13 @@ import nbxtune
 from nbxtune.campaign.schema import CampaignFields
 from nbxtune.cli.app import app
 from nbxtune.devices.discovery import triton_version
+from nbxtune.export.formats import FORMATS
 from nbxtune.kernels import avg_pool2d, bmm, conv2d, fp4, gemm, matmul, qr
 from nbxtune.model.events import Outcome
+from nbxtune.model.gains import KernelGain
 from nbxtune.model.keys import Key
 from nbxtune.model.verdicts import Tag, Verdict
+from nbxtune.moe.layer import Layer
 
 HERE = Path(__file__).parent
 HOST_FUNCTIONS = [
@@ -28,15 +31,16 @@ def surface():
     for name in nbxtune.__all__:
         yield f"name {name}"
     public = [getattr(nbxtune, name) for name in nbxtune.__all__]
-    for function in (*filter(inspect.isfunction, public), *HOST_FUNCTIONS):
+    for function in (*filter(inspect.isfunction, public), *HOST_FUNCTIONS, Layer):
         for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
             how = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else place
             yield f"parameter {function.__name__} {name} {how}"
-    for kind in (nbxtune.KeyResult, nbxtune.RunResult):
+    for kind in (nbxtune.KeyResult, nbxtune.RunResult, nbxtune.TuneResult, KernelGain):
         yield from (f"field {kind.__name__} {name}" for name in kind.__dataclass_fields__)
     for name, command in typer.main.get_command(app).commands.items():
-        flags = (flag for option in command.params for flag in option.opts if flag.startswith("-"))
-        yield from (f"flag {name} {flag}" for flag in flags)
+        flags = (flag for option in command.params for flag in (*option.opts, *option.secondary_opts))
+        yield from (f"flag {name} {flag}" for flag in flags if flag.startswith("-"))
+    yield from (f"export {name}" for name in FORMATS)
     schema = CampaignFields.model_json_schema()
     for fields in (schema, *schema["$defs"].values()):
         yield from (f"campaign {name}" for name in fields.get("properties", ()))
