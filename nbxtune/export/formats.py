@@ -61,13 +61,16 @@ class Format:
     removes_earlier: bool = False
     """Whether it has work to do even with no entries: to take back what it has exported before."""
     key_part: str | None = None
-    """If it is only for keys that have a part of this name, the others are passed over without a word."""
+    """If set, entries whose key has no field of this name are skipped, and not reported as left out."""
 
     def export(self, request: Request) -> Exported:
         """A format that a program launches from cannot carry an inferred launch grid."""
-        wanted = [e for e in request.entries if self.key_part is None or self.key_part in dict(e.key.parts)]
-        left_out = [] if self.takes_unserved else [e for e in wanted if LAUNCH_GRID in e.config]
-        entries = [entry for entry in wanted if self.takes_unserved or LAUNCH_GRID not in entry.config]
+        entries: list[Entry] = []
+        left_out: list[Entry] = []
+        for entry in request.entries:
+            if self.key_part is None or self.key_part in dict(entry.key.parts):
+                needs_grid = LAUNCH_GRID in entry.config and not self.takes_unserved
+                (left_out if needs_grid else entries).append(entry)
         exported = Exported({})
         if entries or not left_out:
             exported = importlib.import_module(self.module).export(replace(request, entries=entries))
