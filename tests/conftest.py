@@ -12,7 +12,8 @@ from nbxtune.devices.discovery import DeviceChoice, card_is_present
 from nbxtune.devices.host import usable_cores
 from nbxtune.executor.inline import InlineExecutor
 from tests.fake_device import FakeCards
-from tests.support import REPOSITORY, WARM_START, Project
+from tests.startup import counted_time
+from tests.support import REPOSITORY, STARTUP, Project
 
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,6 +23,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+counted_time.install()
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:
@@ -33,7 +36,7 @@ if not HAS_GPU:
 
 def pytest_sessionstart():
     """Under PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile these anew."""
-    for folder in (REPOSITORY / "nbxtune", WARM_START):
+    for folder in (REPOSITORY / "nbxtune", STARTUP):
         compileall.compile_dir(folder, quiet=2)
 
 

@@ -19,25 +19,25 @@ import yaml
 from typer.testing import CliRunner
 
 from nbxtune.cli.app import app
-from tests.warm_start import stand_in
+from tests.startup import stand_in
 
 REPOSITORY = Path(__file__).parent.parent
 PLANTED = REPOSITORY / "tests" / "planted"
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 COMMAND = [sys.executable, "-m", "nbxtune"]
-WARM_START = REPOSITORY / "tests" / "warm_start"
+STARTUP = REPOSITORY / "tests" / "startup"
 
 
 @functools.cache
 def warm_start():
-    """Starts this process's `warm_start/server.py`. Returns the variable that makes a Python use it."""
+    """Starts this process's `startup/server.py`. Returns the variable that makes a Python use it."""
     folder = tempfile.TemporaryDirectory(prefix="nbxtune-tests-")
     address = os.path.join(folder.name, "socket")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen()
         server = subprocess.Popen(
-            [sys.executable, "-u", WARM_START / "server.py", str(listener.fileno())],
+            [sys.executable, "-u", STARTUP / "server.py", str(listener.fileno())],
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -102,7 +102,7 @@ class Project:
         self.folder = folder
         self.store = folder / "store"
         shutil.copytree(PLANTED, folder, dirs_exist_ok=True)
-        search_path = [str(REPOSITORY), str(WARM_START), os.environ.get("PYTHONPATH")]
+        search_path = [str(REPOSITORY), str(STARTUP), os.environ.get("PYTHONPATH")]
         self.environment = {
             **{name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
             "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
@@ -180,7 +180,7 @@ class Project:
 
     def at_startup(self, source):
         """Code that every process of a command runs first, to stand in for what this machine lacks."""
-        source = textwrap.dedent(source) + "\n" + (WARM_START / "sitecustomize.py").read_text()
+        source = textwrap.dedent(source) + "\n" + (STARTUP / "sitecustomize.py").read_text()
         folder = self.write("startup/sitecustomize.py", source).parent
         return {"PYTHONPATH": f"{folder}{os.pathsep}{self.environment['PYTHONPATH']}"}
 

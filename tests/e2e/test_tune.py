@@ -137,7 +137,6 @@ def test_a_written_campaign_adds_its_grid_and_a_wrong_guess_is_no_fault(project)
 
 STEP = """
 import nbxtune, torch, triton, triton.language as tl, library
-from pace import *  # For its clock, which load cannot move. A worker repeats every import of this form.
 
 @triton.jit
 def mark_kernel(x, n, T: tl.constexpr):

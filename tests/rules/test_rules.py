@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.conftest import HAS_GPU
+from tests.startup.counted_time import WALL_CLOCK
 from tests.support import axpy, hazards
 
 pytestmark = pytest.mark.triton
@@ -100,6 +101,7 @@ def test_a_replaced_workers_first_launch_is_no_sample(project):
         """,
     )
     kernel = axpy(kernel=None, call="cold.py:run", grid={"BLOCK": [128, 256]})
+    project.environment[WALL_CLOCK] = "1"
     ran = project.invoke("sweep", project.campaign(k=kernel), "--device", "cpu", "-k", expect=3)
     assert ran.verdicts() == {128: "won", 256: "fault"}
     assert max(ran.candidates()[128]["samples_us"]) < 1.5e6

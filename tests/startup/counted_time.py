@@ -1,0 +1,63 @@
+"""Times the interpreter's launches by counting their operations, so that no test's winner depends on load.
+
+This stands in for a card's timer. On the wall clock, one stall of a busy machine can make any config lose.
+"""
+
+import functools
+import os
+import sys
+import time
+import types
+from importlib.machinery import PathFinder
+
+WALL_CLOCK = "NBXTUNE_TEST_WALL_CLOCK"
+"""The variable that a test sets to keep the real clock."""
+
+_MODULES_THAT_TIME_CONFIGS = ("nbxtune.devices.interpreter", "nbxtune.serving.autotune_rules")
+_OPERATION_S = 20e-6
+
+_operations = 0
+
+
+def install():
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    """Replaces a module's clock as it is imported, since importing it here would import Triton too early."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name not in _MODULES_THAT_TIME_CONFIGS:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        load = spec.loader.exec_module
+
+        def load_and_replace_clock(module):
+            load(module)
+            module.time = types.SimpleNamespace(perf_counter=_perf_counter)
+
+        spec.loader.exec_module = load_and_replace_clock
+        return spec
+
+
+def _perf_counter():
+    if os.getenv("TRITON_INTERPRET") != "1" or os.getenv(WALL_CLOCK):
+        return time.perf_counter()
+    _count_operations()
+    return _operations * _OPERATION_S
+
+
+@functools.cache
+def _count_operations():
+    from triton.runtime.interpreter import TensorHandle
+
+    make = TensorHandle.__init__
+
+    def make_and_count(*args, **kwargs):
+        global _operations
+        _operations += 1
+        make(*args, **kwargs)
+
+    TensorHandle.__init__ = make_and_count
