@@ -87,3 +87,10 @@ def test_two_folders_may_hold_modules_of_one_name(project):
         project.campaign(f"{folder}/c.yaml", k=axpy(**code, grid={parameter: [64]}, values="declared"))
     (key,) = project.run("compare", "old/c.yaml", "new/c.yaml", "--json", expect=None).json["keys"]
     assert (key["old"]["config"], key["new"]["config"]) == ({"BLOCK": 64}, {"TILE": 64})
+
+
+def test_a_rehearsal_claims_no_difference(project):
+    old, new = (project.campaign(f"{block}.yaml", k=axpy(grid={"BLOCK": block})) for block in (128, 16))
+    (key,) = project.invoke("compare", old, new, "--device", "cpu", "--json").json["keys"]
+    assert key["new"]["time_us"] > 2 * key["old"]["time_us"]
+    assert key["verdict"] == Change.TOO_CLOSE and "mean nothing" in key["reason"]

@@ -95,10 +95,19 @@ def test_another_tritons_entry_is_carried_over_and_still_retuned(project):
     assert set(project.invoke("sweep", campaign).verdicts()) == {64, 128}
 
 
-def test_a_rehearsals_times_never_count_as_a_regression(project):
-    project.invoke("sweep", project.campaign(k=axpy()), "--device", "cpu")
-    rewrite(project.entry_files()[0], time_us=0.001)
+def test_a_rehearsals_times_are_compared_with_neither_the_stored_time_nor_the_default(project):
+    campaign = project.campaign(k=axpy(grid={"BLOCK": 16}, default={"BLOCK": 128}))
+    assert project.invoke("sweep", campaign, "--device", "cpu").verdicts()[16] == "won"
+    (file,) = project.entry_files()
+    rewrite(file, time_us=0.001)
+    stored = project.snapshot()
     assert outcomes(project.invoke("certify", "--device", "cpu")) == ["held"]
+    project.invoke("sweep", campaign, "--device", "cpu", "--fresh")
+    assert project.snapshot() == stored
+
+    rewrite(file, triton="3.0.0")
+    file.parents[2].rename(file.parents[3] / "triton-3-0-0")
+    assert outcomes(project.invoke("certify", "--device", "cpu")) == ["carried over"]
 
 
 @pytest.mark.gpu
