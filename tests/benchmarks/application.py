@@ -41,11 +41,13 @@ def main(folder, script, arguments, warm, tune):
 
 
 def compare(served, stock):
-    assert served["benchmarks"] == 0
+    # At a size that was not captured, a launch may miss, and Triton then tunes it as usual.
+    assert served["benchmarks"] == 0 or not served["captured"]
     print(f"\n{served['name']:60}{'served':>10}{'stock':>10}")
     print(f"{'first call, s':60}{served['first_s']:10.1f}{stock['first_s']:10.1f}")
     print(f"{'configs that Triton benchmarked':60}{served['benchmarks']:10}{stock['benchmarks']:10}")
     print(f"{'error against fp64':60}{served['error']:10.1e}{stock['error']:10.1e}")
+    print(f"{'wall time of a call, us':60}{served['wall_us']:10.1f}{stock['wall_us']:10.1f}")
     for kernel, time_us in served["device_us"].items():
         print(f"{kernel + ', us':60}{time_us:10.1f}{stock['device_us'][kernel]:10.1f}")
     ours, theirs = (sum(each["device_us"].values()) for each in (served, stock))

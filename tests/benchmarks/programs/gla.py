@@ -4,7 +4,7 @@ import measuring
 import torch
 from fla.ops.gla import chunk_gla
 
-BATCH, STEPS, HEADS, WIDTH = 2, 2048, 8, 128
+BATCH, HEADS, WIDTH = 2, 8, 128
 
 
 def recurrence(q, k, v, gate):
@@ -15,24 +15,13 @@ def recurrence(q, k, v, gate):
     return torch.stack(outputs, 1) * WIDTH**-0.5
 
 
-def with_gradients(attend, tensors, upstream):
-    output = attend(*tensors)
-    return output, *torch.autograd.grad(output, tensors, upstream)
-
-
 def main():
     torch.manual_seed(0)
-    q, k, v, gate, upstream = torch.randn(5, BATCH, STEPS, HEADS, WIDTH, device="cuda")
-    given = [each.bfloat16().requires_grad_() for each in (q, k, v, torch.nn.functional.logsigmoid(gate))]
-    upstream = upstream.bfloat16()
-
-    def error_of(found):
-        wide = [each.detach().double().requires_grad_() for each in given]
-        return max(map(measuring.relative_error, found, with_gradients(recurrence, wide, upstream.double())))
-
-    measuring.run(
-        "chunk_gla", lambda: with_gradients(lambda *t: chunk_gla(*t)[0], given, upstream), error_of, 2e-2
-    )
+    for steps, captured in ((2048, True), (1500, False)):
+        q, k, v, gate = torch.randn(4, BATCH, steps, HEADS, WIDTH, device="cuda")
+        given = [each.bfloat16() for each in (q, k, v, torch.nn.functional.logsigmoid(gate))]
+        name = f"chunk_gla over {steps} tokens"
+        measuring.run_with_gradients(name, lambda *t: chunk_gla(*t)[0], recurrence, given, 2e-2, captured)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
-"""Makes a program's call once. With --measure, also prints its error and its kernels' device time."""
+"""Makes a program's call once. With --measure, also prints its error, wall time and device time."""
 
+import functools
 import json
+import statistics
 import sys
 import time
+import timeit
 
 import torch
 import triton
@@ -11,9 +14,11 @@ from torch.profiler import ProfilerActivity, profile
 CALLS = 20
 
 
-def run(name, call, error_of, tolerance):
+def run(name, call, error_of, tolerance, captured=True):
+    """A call that is not `captured` is made only with --measure, so its size is new to the tuner."""
     if "--measure" not in sys.argv:
-        call()
+        if captured:
+            call()
         return
     launched, benchmarks = set(), []
 
@@ -36,7 +41,36 @@ def run(name, call, error_of, tolerance):
     assert error < tolerance, f"{name} is {error} away from fp64"
     device_us = {kernel: us for kernel, us in device_times(call).items() if kernel in launched}
     figures = {"first_s": first_s, "benchmarks": len(benchmarks), "error": error, "device_us": device_us}
-    print(json.dumps({"name": name, **figures}))
+    print(json.dumps({"name": name, "captured": captured, "wall_us": wall_time(call), **figures}))
+
+
+def run_with_gradients(name, function, reference, tensors, tolerance, captured=True):
+    """Runs `function` forward and backward. Its result and gradients must match `reference` in fp64."""
+    given = [tensor.requires_grad_() for tensor in tensors]
+
+    @functools.cache
+    def upstream(shape):
+        return torch.randn(shape, device=given[0].device).to(given[0].dtype)
+
+    def both_ways(forward, arguments):
+        result = forward(*arguments)
+        return result, *torch.autograd.grad(result, arguments, upstream(result.shape).to(result.dtype))
+
+    def error_of(found):
+        wide = [tensor.detach().double().requires_grad_() for tensor in given]
+        return max(map(relative_error, found, both_ways(reference, wide)))
+
+    run(name, lambda: both_ways(function, given), error_of, tolerance, captured)
+
+
+def wall_time(call):
+    """The median time of one call in microseconds, until the card has finished it."""
+
+    def finished():
+        call()
+        torch.cuda.synchronize()
+
+    return statistics.median(timeit.repeat(finished, number=1, repeat=CALLS)) * 1e6
 
 
 def device_times(call):
