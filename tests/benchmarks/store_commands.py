@@ -18,7 +18,7 @@ sys.path.insert(0, str(REPOSITORY))
 
 from nbxtune.devices.discovery import triton_version  # noqa: E402
 from nbxtune.model.keys import Bucket  # noqa: E402
-from tests.built import CARD, entry, launching, store_of  # noqa: E402
+from tests.built import CARD, entry, launching, raced, run_of, store_of  # noqa: E402
 
 SIZES = (1_000, 10_000)
 REPEATS = 3
@@ -32,6 +32,7 @@ COMMANDS = {
     "prune of every entry": "prune --store scratch",
     "export --format csv": "export --store old --out winners.csv",
     "export --format python": "export --store old --out winners.py",
+    "report of a run of every entry": "report run --store old --out report.md",
 }
 STARTS_FROM = {"merge that replaces every entry": "old", "prune of every entry": "stale"}
 LOOKUP = f"import nbxtune; nbxtune.set_store('old'); nbxtune.lookup('c/k', device={CARD!r}, n=1)"
@@ -43,6 +44,7 @@ def build(folder, size):
     store_of(folder / "old", *old)
     store_of(folder / "new", *(replace(each, config={"BLOCK": 128}, time_us=50.0) for each in old))
     store_of(folder / "stale", *(replace(each, status="stale") for each in old))
+    run_of(folder / "run", [raced(each) for each in old])
 
 
 def seconds(folder, arguments, starts_from=None):
