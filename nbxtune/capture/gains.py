@@ -44,12 +44,15 @@ def _of_kernel(keys: Sequence[tuple[SeenKey, KeyResult, Entry | None]]) -> Kerne
             misses[f"{result.key.label}: it has no winner"] += seen.calls
             continue
         statuses += [entry.status, *["partial"] * entry.search.partial]
-        own_us = entry.timing.default_us or entry.time_us
+        # If the overhead was measured on a busy card, it could be over the time itself.
+        overhead_us = entry.timing.overhead_us if entry.timing.overhead_us < entry.time_us else 0.0
+        winner_us = entry.time_us - overhead_us
+        own_us = (entry.timing.default_us or entry.time_us) - overhead_us
         for launch, calls in seen.launches:
             if why := _why_not_served(entry, launch):
                 misses[f"{result.key.label}: {why}"] += calls
             before_us += calls * own_us
-            after_us += calls * (own_us if why else entry.time_us)
+            after_us += calls * (own_us if why else winner_us)
     first = keys[0][1]
     return KernelGain(
         first.key.kernel.partition("/")[2],

@@ -45,6 +45,7 @@ _CONTROLS_WHEN_WARM = 32
 # A CUDA graph repeats a short call to fill this much time, so that the events' own cost is negligible.
 _GRAPH_SPAN_US = 200.0
 _MAX_REPEATS = 32
+_EMPTY_LAUNCHES, _OVERHEAD_SAMPLES = 9, 7
 
 
 def flush_bytes(l2_bytes: int, backend: str) -> int:
@@ -88,6 +89,17 @@ class SharedTimerState:
         stream.synchronize()
         return time.perf_counter() - began < _PROMPT_ANSWER_S
 
+    @functools.cached_property
+    def overhead_us(self) -> float:
+        """What the events add to a cold sample: an empty kernel's time, less the cost of one more."""
+
+        def time_us(launches: int) -> float:
+            calls = [_TimedCall(functools.partial(_launch_empty_kernels, launches))] * _OVERHEAD_SAMPLES
+            return statistics.median(EventTimer(self, None, warm=False)._time(calls, lambda _: None).times_us)
+
+        one_us = time_us(1)
+        return max(0.0, one_us - (time_us(_EMPTY_LAUNCHES) - one_us) / (_EMPTY_LAUNCHES - 1))
+
     def clocks_mhz(self) -> dict[str, int]:
         if time.monotonic() - self._clocks[0] > _CLOCK_INTERVAL_S:
             self._clocks = (time.monotonic(), self._read_clocks())
@@ -124,7 +136,8 @@ class EventTimer:
                 at(position)
                 self._calls[run] = self._graphed(run) if self._warm else _TimedCall(run)
         samples = self._time([self._calls[run] for run in runs], at)
-        return replace(samples, control_us=[*control_us, *samples.control_us])
+        overhead_us = 0.0 if self._warm else self._shared.overhead_us
+        return replace(samples, control_us=[*control_us, *samples.control_us], overhead_us=overhead_us)
 
     def _time(self, calls: Sequence[_TimedCall], at: Callable[[int], None]) -> Samples:
         shared = self._shared
@@ -210,6 +223,11 @@ def _capture_stream() -> Any:
     with torch.cuda.stream(stream):
         torch.cuda.current_blas_handle()
     return stream
+
+
+def _launch_empty_kernels(launches: int) -> None:
+    for _ in range(launches):
+        _sleep_on_card(0)
 
 
 def _sleep_on_card(microseconds: float) -> None:

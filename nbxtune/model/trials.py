@@ -203,3 +203,5 @@ class Samples:
     quiet_control_us: float | None = None
     """What that work takes on this card when nothing disturbs it."""
     clocks_mhz: dict[str, int] = field(default_factory=dict)
+    overhead_us: float = 0.0
+    """What the timer itself adds to each of the times."""

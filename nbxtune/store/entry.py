@@ -82,6 +82,8 @@ class Measurement:
     runner_up_us: float | None = None
     control_us: float | None = None
     clocks_mhz: dict[str, int] = field(default_factory=dict)
+    overhead_us: float = 0.0
+    """What the timer itself adds to each of the times. A profiler's times are shorter by this."""
     other_bits_us: float | None = None
     """The time of the fastest config that is out for its bits alone."""
     default: Config | None = None

@@ -61,6 +61,7 @@ def measurement(task: Task) -> Measurement:
         runner_up_us=runner_up.final_us if runner_up else None,
         control_us=control_us and round(control_us, 3),
         clocks_mhz=task.readings.clocks_mhz,
+        overhead_us=round(task.readings.overhead_us, 3),
         default=default.config
         if task.spec.auto_grid and default and isinstance(default.trial, dict)
         else None,

@@ -34,6 +34,7 @@ class Readings:
     retimed: list[float] = field(default_factory=list)
     """The control's slowdown in each race that was run again, until the main process has reported it."""
     clocks_mhz: dict[str, int] = field(default_factory=dict)
+    overhead_us: float = 0.0
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By step."""
 

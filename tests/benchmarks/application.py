@@ -1,9 +1,6 @@
-"""Other people's programs, served and under stock tuning: application.py [--warm] [--tune] PROGRAM [ARG...]
+"""Takes a script in programs/ through nbxtune, and measures it under `run`, beside the plain program."""
 
-A program is a script in programs/. Both tuners start from an empty compile cache, unless --warm gives
-stock tuning the sweep's. With --tune, `nbxtune tune` takes the place of `capture` and `sweep`.
-"""
-
+import argparse
 import json
 import subprocess
 import sys
@@ -13,48 +10,70 @@ from pathlib import Path
 
 import reference
 
+NBXTUNE = [sys.executable, "-m", "nbxtune"]
+ROWS = {
+    "first call, s": ("first_s", ".1f"),
+    "configs that Triton benchmarked": ("benchmarks", ""),
+    "binaries that Triton compiled": ("compiles", ""),
+    "error against fp64": ("error", ".1e"),
+    "wall time of a call, us": ("wall_us", ".1f"),
+}
 
-def step(folder, command, cache="cache"):
-    environment = reference.environment(folder / cache) | {"NBXTUNE_STORE": str(folder / "store")}
+
+def step(folder, command, cache="cache", **variables):
+    """Runs a command, shows what it says on stderr, and returns its stdout."""
+    variables |= {"NBXTUNE_STORE": str(folder / "store")}
     began = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    environment = reference.environment(folder / cache) | variables
+    done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
+    print(f"{time.perf_counter() - began:.1f} s:", *command[1:], flush=True)
     if done.returncode:
-        sys.exit(f"{command} ended with {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-    return time.perf_counter() - began, done
+        sys.exit(f"{done.stdout}It ended with {done.returncode}.")
+    return done.stdout
 
 
-def main(folder, script, arguments, warm, tune):
-    nbxtune = [sys.executable, "-m", "nbxtune"]
-    program = [sys.executable, Path(script).resolve(), *arguments]
-    if tune:
-        tune_s, tuned = step(folder, [*nbxtune, "tune", "--", *program])
-        print(f"tune {tune_s:.1f} s\n{tuned.stdout}{tuned.stderr}", flush=True)
+def main(folder, options):
+    program = [sys.executable, options.program.resolve(), *options.arguments]
+    if options.tune:
+        print(step(folder, [*NBXTUNE, "tune", "--", *program]), flush=True)
     else:
-        capture_s, _ = step(folder, [*nbxtune, "capture", "--out", "app.yaml", "--", *program])
-        sweep_s, swept = step(folder, [*nbxtune, "sweep", "app.yaml", "--device", "cuda"])
-        print(f"capture {capture_s:.1f} s, sweep {sweep_s:.1f} s\n{swept.stdout}", flush=True)
-    _, served = step(folder, [*nbxtune, "run", "--", *program, "--measure"])
-    print(served.stderr.splitlines()[-1], flush=True)
-    _, stock = step(folder, [*program, "--measure"], "cache" if warm else "cache-stock")
-    for ours, theirs in zip(served.stdout.splitlines(), stock.stdout.splitlines(), strict=True):
-        compare(json.loads(ours), json.loads(theirs))
+        step(folder, [*NBXTUNE, "capture", "--out", "app.yaml", "--", *program])
+        print(step(folder, [*NBXTUNE, "sweep", "app.yaml", "--device", "cuda"]), flush=True)
+    measure = [*program, "--measure"]
+    runs = {"served": step(folder, [*NBXTUNE, "run", "--", *measure])}
+    if options.export:
+        print(step(folder, [*NBXTUNE, "export", "--format", "triton-cache"], "cache-exported"), flush=True)
+        runs["exported"] = step(folder, measure, "cache-exported", TRITON_CACHE_AUTOTUNING="1")
+    if options.hand_grid:
+        runs["hand grid"] = step(folder, [sys.executable, reference.HERE / "hand_grid.py", *measure[1:-1]])
+    runs["stock"] = step(folder, measure, "cache" if options.warm else "cache-stock")
+    for lines in zip(*(printed.splitlines() for printed in runs.values()), strict=True):
+        show(dict(zip(runs, map(json.loads, lines), strict=True)))
 
 
-def compare(served, stock):
-    # At a size that was not captured, a launch may miss, and Triton then tunes it as usual.
-    assert served["benchmarks"] == 0 or not served["captured"]
-    print(f"\n{served['name']:60}{'served':>10}{'stock':>10}")
-    print(f"{'first call, s':60}{served['first_s']:10.1f}{stock['first_s']:10.1f}")
-    print(f"{'configs that Triton benchmarked':60}{served['benchmarks']:10}{stock['benchmarks']:10}")
-    print(f"{'error against fp64':60}{served['error']:10.1e}{stock['error']:10.1e}")
-    print(f"{'wall time of a call, us':60}{served['wall_us']:10.1f}{stock['wall_us']:10.1f}")
-    for kernel, time_us in served["device_us"].items():
-        print(f"{kernel + ', us':60}{time_us:10.1f}{stock['device_us'][kernel]:10.1f}")
-    ours, theirs = (sum(each["device_us"].values()) for each in (served, stock))
-    print(f"{'all Triton kernels, us':60}{ours:10.1f}{theirs:10.1f}{ours / theirs - 1:+8.1%}")
+def show(runs):
+    def row(label, values, style):
+        print(f"{label:60}", *(f"{value:>10{style}}" for value in values))
+
+    row(f"\n{runs['served']['name']:60}", runs, "")
+    for label, (name, style) in ROWS.items():
+        row(label, (each[name] for each in runs.values()), style)
+    for kernel in runs["served"]["device_us"]:
+        row(f"{kernel}, us", (each["device_us"][kernel] for each in runs.values()), ".1f")
+    totals = {name: sum(each["device_us"].values()) for name, each in runs.items()}
+    row("all Triton kernels, us", totals.values(), ".1f")
+    row("speed-up over stock", (totals["stock"] / total for total in totals.values()), ".3f")
 
 
 if __name__ == "__main__":
-    given = [argument for argument in sys.argv[1:] if argument not in ("--warm", "--tune")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tune", action="store_true", help="use `tune`, and not `capture` and `sweep`")
+    parser.add_argument("--warm", action="store_true", help="give the plain program the sweep's binaries")
+    parser.add_argument("--export", action="store_true", help="also run it on an export to Triton's cache")
+    parser.add_argument("--hand-grid", action="store_true", help="also run it under hand_grid.py")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this empty folder")
+    parser.add_argument("program", type=Path)
+    parser.add_argument("arguments", nargs="*")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), given[0], given[1:], warm="--warm" in sys.argv, tune="--tune" in sys.argv)
+        main((given.keep or Path(scratch)).resolve(), given)

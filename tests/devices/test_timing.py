@@ -1,6 +1,7 @@
 """What the card's timer measures."""
 
 import pytest
+import torch
 
 from tests.support import axpy
 
@@ -32,6 +33,22 @@ def test_warm_timing_tells_apart_kernels_of_a_few_microseconds(project):
     timing = entry["timing"]
     assert (entry["config"]["steps"], timing["runner_up"]["steps"], timing["mode"]) == (20, 20, "warm")
     assert timing["clocks_mhz"]["sm"] > 0
+
+
+def test_a_time_less_its_overhead_is_the_profilers(project):
+    kernel = axpy(shapes={"n": 1024}, grid={"BLOCK": [1024]})
+    project.run("sweep", project.campaign(k=kernel))
+    (entry,) = project.entries()
+    x = torch.ones(1024, device="cuda")
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profiler:
+        for _ in range(10):
+            torch.add(x, x)
+        torch.cuda.synchronize()
+    profiled_us = max(event.device_time for event in profiler.key_averages())
+    # The profiled kernel finds its inputs in L2, which saves it about a microsecond.
+    assert entry["time_us"] - entry["timing"]["overhead_us"] == pytest.approx(profiled_us, abs=2.0)
 
 
 def test_a_slow_host_is_no_part_of_a_configs_time(project):

@@ -90,7 +90,7 @@ def _race(
         samples = worker.runner.sample(workload, trials, order)
         control.read(samples)
         read_swap(worker, task)
-        task.readings.clocks_mhz = samples.clocks_mhz
+        task.readings.clocks_mhz, task.readings.overhead_us = samples.clocks_mhz, samples.overhead_us
         return samples.times_us
 
     rng = random.Random(workload.seed)

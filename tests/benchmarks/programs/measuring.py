@@ -20,7 +20,7 @@ def run(name, call, error_of, tolerance, captured=True):
         if captured:
             call()
         return
-    launched, benchmarks = set(), []
+    launched, benchmarks, compiles = set(), [], []
 
     def note(metadata):
         launched.add(metadata.get()["name"])
@@ -30,6 +30,7 @@ def run(name, call, error_of, tolerance, captured=True):
         return bench(*args, **kwargs)
 
     bench, triton.runtime.Autotuner._bench = triton.runtime.Autotuner._bench, counted
+    triton.knobs.compilation.listener = lambda cache_hit, **_: compiles.append(not cache_hit)
     began = time.perf_counter()
     call()
     torch.cuda.synchronize()
@@ -40,8 +41,9 @@ def run(name, call, error_of, tolerance, captured=True):
     triton.knobs.runtime.launch_enter_hook.remove(note)
     assert error < tolerance, f"{name} is {error} away from fp64"
     device_us = {kernel: us for kernel, us in device_times(call).items() if kernel in launched}
-    figures = {"first_s": first_s, "benchmarks": len(benchmarks), "error": error, "device_us": device_us}
-    print(json.dumps({"name": name, "captured": captured, "wall_us": wall_time(call), **figures}))
+    figures = {"first_s": first_s, "benchmarks": len(benchmarks), "compiles": sum(compiles)}
+    figures |= {"error": error, "device_us": device_us}
+    print(json.dumps({"name": name, "wall_us": wall_time(call), **figures}))
 
 
 def run_with_gradients(name, function, reference, tensors, tolerance, captured=True):
