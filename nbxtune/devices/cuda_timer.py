@@ -45,7 +45,7 @@ _CONTROLS_WHEN_WARM = 32
 # A CUDA graph repeats a short call to fill this much time, so that the events' own cost is negligible.
 _GRAPH_SPAN_US = 200.0
 _MAX_REPEATS = 32
-_EMPTY_LAUNCHES, _OVERHEAD_SAMPLES = 9, 7
+_OVERHEAD_SAMPLES = 9
 
 
 def flush_bytes(l2_bytes: int, backend: str) -> int:
@@ -91,14 +91,12 @@ class SharedTimerState:
 
     @functools.cached_property
     def overhead_us(self) -> float:
-        """What the events add to a cold sample: an empty kernel's time, less the cost of one more."""
+        """What the events add to a cold sample: the time between two with nothing launched."""
+        return statistics.median(self.time_nothing(_OVERHEAD_SAMPLES).times_us)
 
-        def time_us(launches: int) -> float:
-            calls = [_TimedCall(functools.partial(_launch_empty_kernels, launches))] * _OVERHEAD_SAMPLES
-            return statistics.median(EventTimer(self, None, warm=False)._time(calls, lambda _: None).times_us)
-
-        one_us = time_us(1)
-        return max(0.0, one_us - (time_us(_EMPTY_LAUNCHES) - one_us) / (_EMPTY_LAUNCHES - 1))
+    def time_nothing(self, samples: int) -> Samples:
+        """Takes cold samples of a call that launches nothing, each with its control."""
+        return EventTimer(self, None, warm=False)._time([_TimedCall(lambda: None)] * samples, lambda _: None)
 
     def clocks_mhz(self) -> dict[str, int]:
         if time.monotonic() - self._clocks[0] > _CLOCK_INTERVAL_S:
@@ -129,14 +127,15 @@ class EventTimer:
         self._graph_pool: Any = None
 
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
-        self._shared.warm_up()
-        control_us = [] if self._shared.answers_promptly() else self._control_alone(_CONTROLS_WHEN_BUSY)
+        shared = self._shared
+        shared.warm_up()
+        control_us = [] if shared.answers_promptly() else shared.time_nothing(_CONTROLS_WHEN_BUSY).control_us
         for position, run in enumerate(runs):
             if run not in self._calls:
                 at(position)
                 self._calls[run] = self._graphed(run) if self._warm else _TimedCall(run)
         samples = self._time([self._calls[run] for run in runs], at)
-        overhead_us = 0.0 if self._warm else self._shared.overhead_us
+        overhead_us = 0.0 if self._warm else shared.overhead_us
         return replace(samples, control_us=[*control_us, *samples.control_us], overhead_us=overhead_us)
 
     def _time(self, calls: Sequence[_TimedCall], at: Callable[[int], None]) -> Samples:
@@ -157,7 +156,7 @@ class EventTimer:
                 control_us.append(control.elapsed_time(start) * 1e3)
         if self._warm:
             # There is no flush between its samples to serve as the control.
-            control_us = self._control_alone(_CONTROLS_WHEN_WARM)
+            control_us = shared.time_nothing(_CONTROLS_WHEN_WARM).control_us
         if len(control_us) >= 3:
             shared.quiet_control_us = min(shared.quiet_control_us, statistics.median(control_us))
         shared.busy_at = time.monotonic()
@@ -190,11 +189,6 @@ class EventTimer:
             wait_us = max(_MIN_RETRY_WAIT_US, 2 * min(host_us, call.host_us + 2 * wait_us))
         call.waits_for_card = True
 
-    def _control_alone(self, samples: int) -> list[float]:
-        """Times the flush by itself."""
-        idle = EventTimer(self._shared, None, warm=False)
-        return idle._time([_TimedCall(lambda: None)] * samples, lambda _: None).control_us
-
     def _graphed(self, run: Run) -> _TimedCall:
         """Captures the call in a CUDA graph, unless it synchronises with the card."""
         plain = _TimedCall(run)
@@ -223,11 +217,6 @@ def _capture_stream() -> Any:
     with torch.cuda.stream(stream):
         torch.cuda.current_blas_handle()
     return stream
-
-
-def _launch_empty_kernels(launches: int) -> None:
-    for _ in range(launches):
-        _sleep_on_card(0)
 
 
 def _sleep_on_card(microseconds: float) -> None:

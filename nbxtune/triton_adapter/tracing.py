@@ -38,11 +38,18 @@ class Launch(NamedTuple):
         return [stored_config(each) for each in wrappers.own_live_configs(*self)]
 
     def completed(self, config: Config) -> Config:
-        """Returns a swept config with the values that it took from the author's list."""
+        """Returns a swept config as the author's list would have it.
+
+        That is with the values that it took from the list, and without those that the host passes anyway.
+        """
         if (tuner := wrappers.autotuner(self.kernel)) is None:
             return config
         own = wrappers.own_config_for(tuner, self.args, wrappers.at_autotuner(*self), config)
-        return stored_config(own) | config
+        passed = wrappers.by_name(*self)
+        changed = {
+            name: value for name, value in config.items() if name not in passed or passed[name] != value
+        }
+        return stored_config(own) | changed
 
 
 @dataclass

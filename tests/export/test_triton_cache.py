@@ -3,10 +3,11 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
-from tests.built import CARD
+from tests.built import CARD, store_of
 from tests.conftest import HAS_GPU
 
 pytestmark = pytest.mark.triton
@@ -64,6 +65,17 @@ def test_a_program_starts_tuned_and_compiled_until_a_winner_is_withdrawn(project
     project.store.mkdir()
     nbxtune("export", "--format", "triton-cache", "--out", cache)
     assert list(cache.glob("*/*.autotune.json")) == [others]
+
+
+def test_a_winner_of_the_authors_list_is_delivered_as_it_is(project, nbxtune, swept):
+    (entry,) = swept.timed({("keyless", 64): {16: 10, 32: 11}}, **ON_A_CARD)
+    # As `grid: auto` stores it: with a value that the host passes, and after a tie with a faster runner-up.
+    timing = replace(entry.timing, runner_up_us=9.9)
+    store_of(project.store, replace(entry, config={"BLOCK": 16, "n": 64}, timing=timing))
+    ran = nbxtune("export", "--format", "triton-cache", "--out", "cache")
+    (results,) = project.folder.glob("cache/*/*.autotune.json")
+    assert "Triton gets" not in ran.err
+    assert json.loads(results.read_text())["configs_timings"][0][0]["kwargs"] == {"BLOCK": 16}
 
 
 def test_changed_code_and_other_cards_are_left_out(project, nbxtune, swept):

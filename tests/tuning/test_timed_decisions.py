@@ -92,3 +92,14 @@ def test_each_config_of_a_default_function_is_raced_and_may_win_whatever_where_s
     nbxtune("sweep", campaign)
     assert sorted(entry["config"]["BLOCK"] for entry in project.entries()) == [64, 128]
     assert "2 current" in nbxtune("sweep", campaign).text
+
+
+@pytest.mark.parametrize(("grid_us", "winner"), [(1005, 64), (995, 64), (950, 128)])
+def test_the_fastest_of_a_functions_defaults_keeps_a_tie(
+    project, nbxtune, fake, monkeypatch, grid_us, winner
+):
+    defaults = Survey({"BLOCK": 64}, other_defaults=({"BLOCK": 512},))
+    monkeypatch.setattr(FakeRunner, "survey", lambda *_: defaults)
+    fake.times_us = {64: 1000, 512: 1010, 128: grid_us}
+    nbxtune("sweep", project.campaign(k=kernel(128, default="absent:defaults")))
+    assert [entry["config"]["BLOCK"] for entry in project.entries()] == [winner]

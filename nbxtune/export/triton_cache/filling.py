@@ -116,6 +116,9 @@ def _use(job: Job, problem: Problem, times: KeyTimes, launch: Launch) -> _Use | 
         ) from None
     objection = "" if winner in own else _why_unsafe(job.entry, launch, winner)
     timed = [(launch.completed(config), time_us) for config, time_us in times.timed]
+    # The race has judged that none beats the winner, whatever their few samples say.
+    least_us = 1.001 * job.entry.time_us
+    timed = [(c, job.entry.time_us if c == winner else max(time_us, least_us)) for c, time_us in timed]
     allowed = {mark(c): (c, time_us) for c, time_us in timed if c in own or (c == winner and not objection)}
     wrong = {mark(launch.completed(config)) for config in times.wrong}
     return _Use(job, problem, file, wrappers.autotuner(launch.kernel), allowed, wrong, winner, objection)

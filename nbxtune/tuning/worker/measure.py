@@ -145,14 +145,15 @@ def _break_tie(worker: DeviceWorker, task: Task, standings: Standings) -> tuple[
 
 
 def _select_winner(candidates: Candidates) -> Candidates:
-    """The stored winner keeps a tie, and a default from outside the grid takes a clear win."""
+    """The stored winner keeps a tie. The fastest default takes a clear win, or a tie if it keeps those."""
     first = candidates.ranking[0]
     compared = {name: final for name in (first, *candidates.compared) if (final := candidates[name].final)}
     if (stored := candidates.stored) in compared and not compared[first].beats(compared[stored]):
         first = stored
-    for default in candidates.defaults if candidates.default_may_win else ():
-        if default not in compared:
-            continue
+    if candidates.default_may_win and (
+        defaults := [name for name in candidates.defaults if name in compared]
+    ):
+        default = min(defaults, key=lambda name: compared[name].us)
         is_unbeaten = candidates.default_keeps_ties and not compared[first].beats(compared[default])
         if is_unbeaten or compared[default].beats(compared[first]):
             first, candidates = default, candidates.changing(default, may_win=True)

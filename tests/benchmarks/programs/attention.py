@@ -24,3 +24,4 @@ def main(attention):
 
 if __name__ == "__main__":
     main(importlib.import_module(sys.argv[1]).attention)
+    measuring.report()

@@ -25,3 +25,4 @@ def main(multiply):
 
 if __name__ == "__main__":
     main(pkgutil.resolve_name(sys.argv[1]))
+    measuring.report()

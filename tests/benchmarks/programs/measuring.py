@@ -11,7 +11,8 @@ import torch
 import triton
 from torch.profiler import ProfilerActivity, profile
 
-CALLS = 20
+CALLS, WALL_CALLS = 20, 200
+_measured = []
 
 
 def run(name, call, error_of, tolerance, captured=True):
@@ -40,10 +41,16 @@ def run(name, call, error_of, tolerance, captured=True):
     error = error_of(call())
     triton.knobs.runtime.launch_enter_hook.remove(note)
     assert error < tolerance, f"{name} is {error} away from fp64"
-    device_us = {kernel: us for kernel, us in device_times(call).items() if kernel in launched}
     figures = {"first_s": first_s, "benchmarks": len(benchmarks), "compiles": sum(compiles)}
-    figures |= {"error": error, "device_us": device_us}
-    print(json.dumps({"name": name, "wall_us": wall_time(call), **figures}))
+    _measured.append((call, launched, {"name": name, "error": error, "wall_us": wall_time(call), **figures}))
+
+
+def report():
+    """Profiles each call, and prints its figures. It comes last, as the profiler slows later launches."""
+    while _measured:
+        call, launched, figures = _measured.pop(0)
+        device_us = {kernel: us for kernel, us in device_times(call).items() if kernel in launched}
+        print(json.dumps({**figures, "device_us": device_us}))
 
 
 def run_with_gradients(name, function, reference, tensors, tolerance, captured=True):
@@ -72,7 +79,7 @@ def wall_time(call):
         call()
         torch.cuda.synchronize()
 
-    return statistics.median(timeit.repeat(finished, number=1, repeat=CALLS)) * 1e6
+    return statistics.median(timeit.repeat(finished, number=1, repeat=WALL_CALLS)) * 1e6
 
 
 def device_times(call):

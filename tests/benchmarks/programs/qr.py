@@ -24,3 +24,4 @@ def main(factorise):
 
 if __name__ == "__main__":
     main(pkgutil.resolve_name(sys.argv[1]))
+    measuring.report()
