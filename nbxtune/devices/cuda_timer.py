@@ -46,6 +46,8 @@ _CONTROLS_WHEN_WARM = 32
 _GRAPH_SPAN_US = 200.0
 _MAX_REPEATS = 32
 _OVERHEAD_SAMPLES = 9
+# What a profiler shows for a kernel that does nothing, on an H100.
+_EMPTY_KERNEL_US = 0.9
 
 
 def flush_bytes(l2_bytes: int, backend: str) -> int:
@@ -91,12 +93,15 @@ class SharedTimerState:
 
     @functools.cached_property
     def overhead_us(self) -> float:
-        """What the events add to a cold sample: the time between two with nothing launched."""
-        return statistics.median(self.time_nothing(_OVERHEAD_SAMPLES).times_us)
+        """What a cold sample holds beside its kernel: the events, and the start of the launch."""
+        return max(
+            0.0, statistics.median(self.time_empty_kernel(_OVERHEAD_SAMPLES).times_us) - _EMPTY_KERNEL_US
+        )
 
-    def time_nothing(self, samples: int) -> Samples:
-        """Takes cold samples of a call that launches nothing, each with its control."""
-        return EventTimer(self, None, warm=False)._time([_TimedCall(lambda: None)] * samples, lambda _: None)
+    def time_empty_kernel(self, samples: int) -> Samples:
+        """Takes cold samples of a kernel that does nothing, each with its control."""
+        calls = [_TimedCall(functools.partial(_sleep_on_card, 0))] * samples
+        return EventTimer(self, None, warm=False)._time(calls, lambda _: None)
 
     def clocks_mhz(self) -> dict[str, int]:
         if time.monotonic() - self._clocks[0] > _CLOCK_INTERVAL_S:
@@ -129,7 +134,8 @@ class EventTimer:
     def sample(self, runs: Sequence[Run], at: Callable[[int], None]) -> Samples:
         shared = self._shared
         shared.warm_up()
-        control_us = [] if shared.answers_promptly() else shared.time_nothing(_CONTROLS_WHEN_BUSY).control_us
+        is_busy = not shared.answers_promptly()
+        control_us = shared.time_empty_kernel(_CONTROLS_WHEN_BUSY).control_us if is_busy else []
         for position, run in enumerate(runs):
             if run not in self._calls:
                 at(position)
@@ -156,7 +162,7 @@ class EventTimer:
                 control_us.append(control.elapsed_time(start) * 1e3)
         if self._warm:
             # There is no flush between its samples to serve as the control.
-            control_us = shared.time_nothing(_CONTROLS_WHEN_WARM).control_us
+            control_us = shared.time_empty_kernel(_CONTROLS_WHEN_WARM).control_us
         if len(control_us) >= 3:
             shared.quiet_control_us = min(shared.quiet_control_us, statistics.median(control_us))
         shared.busy_at = time.monotonic()

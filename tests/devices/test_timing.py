@@ -48,7 +48,7 @@ def test_a_time_less_its_overhead_is_the_profilers(project):
         torch.cuda.synchronize()
     profiled_us = max(event.device_time for event in profiler.key_averages())
     # The profiled kernel finds its inputs in L2, which saves it about a microsecond.
-    assert entry["time_us"] - entry["timing"]["overhead_us"] == pytest.approx(profiled_us, abs=2.0)
+    assert entry["time_us"] - entry["timing"]["overhead_us"] == pytest.approx(profiled_us, abs=1.5)
 
 
 def test_a_slow_host_is_no_part_of_a_configs_time(project):
