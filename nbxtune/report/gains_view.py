@@ -11,8 +11,8 @@ from nbxtune.report.findings import REHEARSAL
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
 
-# About what serving adds to a launch on the host.
-_SERVING_US = 7.0
+# What serving can add to a launch on the host, for a kernel with many tensors that runs between other work.
+_SERVING_US = 40.0
 _MISSES_SHOWN = 3
 
 
@@ -37,7 +37,7 @@ def show(screen: Screen, result: TuneResult, how_to_use: str) -> None:
             and (saved_us := (before_us - after_us) / sum(k.launches for k in kernels)) < _SERVING_US
         ):
             screen.paragraph(
-                f"A launch gains {saved_us:.1f} us on the card, and serving costs the host about "
+                f"A launch gains {saved_us:.1f} us on the card, and serving can cost the host "
                 f"{_SERVING_US:.0f} us. A program that the host holds up may get slower."
             )
         if before_us:

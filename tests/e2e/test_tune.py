@@ -1,5 +1,6 @@
 """`tune`, `nbxtune.tune` and `grid: auto`, on programs that were not written for them."""
 
+import json
 import sys
 
 import pytest
@@ -32,7 +33,13 @@ def test_a_program_is_tuned_once_and_served_at_sizes_that_it_never_showed(projec
     assert "3 hits, 0 misses" in project.run("run", *program, 201, **served).lines("SUMMARY")[0]
     assert "1 hit, 2 misses" in project.run("run", *program, 300, **served).lines("SUMMARY")[0]
 
+    for file in project.store.glob("*/*/app/scale_kernel/*.json"):
+        stored = json.loads(file.read_text())
+        stored["timing"]["overhead_us"] = stored["time_us"] / 4
+        file.write_text(json.dumps(stored))
     again = project.run("tune", "--json", *program, 256).json
+    after_us = {each["kernel"]: each["after_us"] for each in again["kernels"]}
+    assert after_us["scale_kernel"] == pytest.approx(0.75 * stored["time_us"])
     assert {key["outcome"] for key in again["sweep"]["keys"]} == {"current"}
     assert sorted(each["launches"] for each in again["kernels"]) == [1, 1, 1]
     if device == "cpu":
