@@ -93,7 +93,7 @@ class SharedTimerState:
 
     @functools.cached_property
     def overhead_us(self) -> float:
-        """What a cold sample holds beside its kernel: the events, and the start of the launch."""
+        """The time that the events and the launch add to a cold sample, beyond the kernel's own."""
         return max(
             0.0, statistics.median(self.time_empty_kernel(_OVERHEAD_SAMPLES).times_us) - _EMPTY_KERNEL_US
         )

@@ -38,7 +38,7 @@ def show(screen: Screen, result: TuneResult, how_to_use: str) -> None:
         ):
             screen.paragraph(
                 f"A launch gains {saved_us:.1f} us on the card, and serving can cost the host "
-                f"{_SERVING_US:.0f} us. A program that the host holds up may get slower."
+                f"{_SERVING_US:.0f} us. A program that is limited by the CPU may get slower."
             )
         if before_us:
             screen.line(

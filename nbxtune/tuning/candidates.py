@@ -186,6 +186,6 @@ def first_candidates(
     if spec.baseline:
         by_id[PlainCall.BASELINE.name] = Candidate(PlainCall.BASELINE, may_win=False)
     default_may_win = bool(config and may_win(spec, key_spec.timed.shape, config, key_spec.key.dtype))
-    # A default function gives what the program launches today, as does the default of `grid: auto`.
+    # A `default` function returns the configs in use today, and a tie is no reason to replace them.
     keeps_ties = spec.make_defaults is not None
     return Candidates(by_id, stored, default, tuple(others), default_may_win, keeps_ties)

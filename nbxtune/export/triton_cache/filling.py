@@ -116,7 +116,7 @@ def _use(job: Job, problem: Problem, times: KeyTimes, launch: Launch) -> _Use | 
         ) from None
     objection = "" if winner in own else _why_unsafe(job.entry, launch, winner)
     timed = [(launch.completed(config), time_us) for config, time_us in times.timed]
-    # The race has judged that none beats the winner, whatever their few samples say.
+    # A loser's time may be from a few lucky samples, so each is ranked behind the winner.
     least_us = 1.001 * job.entry.time_us
     timed = [(c, job.entry.time_us if c == winner else max(time_us, least_us)) for c, time_us in timed]
     allowed = {mark(c): (c, time_us) for c, time_us in timed if c in own or (c == winner and not objection)}

@@ -145,7 +145,10 @@ def _break_tie(worker: DeviceWorker, task: Task, standings: Standings) -> tuple[
 
 
 def _select_winner(candidates: Candidates) -> Candidates:
-    """The stored winner keeps a tie. The fastest default takes a clear win, or a tie if it keeps those."""
+    """Puts the winner first. The stored winner stays unless it is clearly beaten.
+
+    The fastest default wins if it is clearly faster. With `default_keeps_ties`, it also wins a tie.
+    """
     first = candidates.ranking[0]
     compared = {name: final for name in (first, *candidates.compared) if (final := candidates[name].final)}
     if (stored := candidates.stored) in compared and not compared[first].beats(compared[stored]):

@@ -16,7 +16,7 @@ _measured = []
 
 
 def run(name, call, error_of, tolerance, captured=True):
-    """A call that is not `captured` is made only with --measure, so its size is new to the tuner."""
+    """A call that is not `captured` is made only with --measure, so the tuner never sees it."""
     if "--measure" not in sys.argv:
         if captured:
             call()
