@@ -23,7 +23,7 @@ from nbxtune.triton_adapter.fingerprint import fingerprint
 Decide: TypeAlias = Callable[[Any, CodeType, Any, dict[str, Any]], intercept.Handler]
 """Takes the kernel, the code that launches it, and the arguments. Returns the handler for such launches."""
 
-_SCALAR_TYPES = frozenset({int, float, bool, str, type(None)})
+_SCALAR_TYPES = frozenset({int, float, bool, str, type(None), tl.dtype})
 _MAX_CACHED = 65_536
 
 

@@ -16,7 +16,6 @@ ROWS = {
     "configs that Triton benchmarked": ("benchmarks", ""),
     "binaries that Triton compiled": ("compiles", ""),
     "error against fp64": ("error", ".1e"),
-    "wall time of a call, us": ("wall_us", ".1f"),
 }
 
 
@@ -46,7 +45,7 @@ def main(folder, options):
         runs["exported"] = step(folder, measure, "cache-exported", TRITON_CACHE_AUTOTUNING="1")
     if options.hand_grid:
         runs["hand grid"] = step(folder, [sys.executable, reference.HERE / "hand_grid.py", *measure[1:-1]])
-    runs["stock"] = step(folder, measure, "cache" if options.warm else "cache-stock")
+    runs["stock"] = step(folder, [*measure, "--wall"], "cache" if options.warm else "cache-stock")
     for lines in zip(*(printed.splitlines() for printed in runs.values()), strict=True):
         show(dict(zip(runs, map(json.loads, lines), strict=True)))
 
@@ -63,6 +62,11 @@ def show(runs):
     totals = {name: sum(each["device_us"].values()) for name, each in runs.items()}
     row("all Triton kernels, us", totals.values(), ".1f")
     row("speed-up over stock", (totals["stock"] / total for total in totals.values()), ".3f")
+    print(
+        "wall time of a call: {plain_wall_us:.0f} us, and {served_wall_us:.0f} us served".format(
+            **runs["stock"]
+        )
+    )
 
 
 if __name__ == "__main__":

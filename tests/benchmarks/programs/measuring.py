@@ -1,5 +1,9 @@
-"""Makes a program's call once. With --measure, also prints its error, wall time and device time."""
+"""Makes a program's call once. With --measure, also prints its error and device time.
 
+With --wall as well, it prints the call's wall time, plain and under `nbxtune.serve`.
+"""
+
+import contextlib
 import functools
 import json
 import statistics
@@ -11,7 +15,7 @@ import torch
 import triton
 from torch.profiler import ProfilerActivity, profile
 
-CALLS, WALL_CALLS = 20, 200
+CALLS, WALL_ROUNDS = 20, 15
 _measured = []
 
 
@@ -42,7 +46,8 @@ def run(name, call, error_of, tolerance, captured=True):
     triton.knobs.runtime.launch_enter_hook.remove(note)
     assert error < tolerance, f"{name} is {error} away from fp64"
     figures = {"first_s": first_s, "benchmarks": len(benchmarks), "compiles": sum(compiles)}
-    _measured.append((call, launched, {"name": name, "error": error, "wall_us": wall_time(call), **figures}))
+    figures |= wall_times(call) if "--wall" in sys.argv else {}
+    _measured.append((call, launched, {"name": name, "error": error, **figures}))
 
 
 def report():
@@ -72,14 +77,26 @@ def run_with_gradients(name, function, reference, tensors, tolerance, captured=T
     run(name, lambda: both_ways(function, given), error_of, tolerance, captured)
 
 
-def wall_time(call):
-    """The median time of one call in microseconds, until the card has finished it."""
+def wall_times(call):
+    """The median time of one call, until the card has finished it.
+
+    The two sides take turns in one process, since two processes can differ by more than serving changes.
+    """
+    import nbxtune
 
     def finished():
         call()
         torch.cuda.synchronize()
 
-    return statistics.median(timeit.repeat(finished, number=1, repeat=WALL_CALLS)) * 1e6
+    sides = {"plain_wall_us": contextlib.nullcontext, "served_wall_us": nbxtune.serve}
+    seconds = {name: [] for name in sides}
+    for _ in range(WALL_ROUNDS):
+        for name, side in sides.items():
+            with side():
+                # The first call reads the store.
+                finished()
+                seconds[name] += timeit.repeat(finished, number=1, repeat=CALLS)
+    return {name: statistics.median(each) * 1e6 for name, each in seconds.items()}
 
 
 def device_times(call):
