@@ -16,6 +16,7 @@ from nbxtune.model.launch_grid import LAUNCH_GRID
 from nbxtune.triton_adapter import intercept, wrappers
 from nbxtune.triton_adapter.config_values import live_values
 from nbxtune.triton_adapter.launch_grid import grid_for
+from nbxtune.triton_adapter.served_binary import ServedBinary
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ class ConfiguredLaunch:
                 layer.arg_names, args, kwargs, {**config.all_kwargs(), **values}
             )
             if not self.only_looking:
-                layer.best_config = config
+                layer.best_config = wrappers.as_launched(config, values)
                 if config.pre_hook is not None:
                     config.pre_hook({**dict(zip(layer.arg_names, args, strict=False)), **kwargs})
         elif isinstance(layer, Heuristics):
@@ -70,15 +71,35 @@ class ConfiguredLaunch:
 def repeated_launch(
     kernel: Any, args: Any, kwargs: dict[str, Any], values: Mapping[str, Any]
 ) -> intercept.Handler:
-    """Returns a quicker `ConfiguredLaunch(values)`, for launches with the same arguments as this one.
-
-    Where no layer has code of its own to run, it goes straight to the `@triton.jit` function.
-    """
-    *outer, inner = wrappers.layers(kernel)
-    config, tuner = None, wrappers.autotuner(kernel)
-    if tuner:
+    """Returns the handler that serves `values` to launches with the same arguments as this one."""
+    config = None
+    if tuner := wrappers.autotuner(kernel):
         config = wrappers.own_config_for(tuner, args, wrappers.at_autotuner(kernel, args, kwargs), values)
         values = live_values(values, config, tuner.configs)
+        config = wrappers.as_launched(config, values)
+    launch = _quick_launch(kernel, args, kwargs, values, config)
+    # What the host code takes the kernel's parameters to be.
+    known = wrappers.by_name(kernel, args, kwargs) | (config.kwargs if config else {})
+    tuned = values.keys() & wrappers.parameters_of(wrappers.python_function(kernel)).keys()
+    if all(name in known and known[name] == values[name] for name in tuned):
+        return launch
+    as_written = ConfiguredLaunch({}, choose=wrappers.always(config), only_looking=True)
+
+    def launch_with_other_tiles(stock: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        compile_own = functools.partial(as_written, stock, kernel, args, {**kwargs, "warmup": True})
+        binary = launch(stock, kernel, args, kwargs)
+        # The interpreter has no binaries.
+        return None if binary is None else ServedBinary(binary, compile_own)
+
+    return launch_with_other_tiles
+
+
+def _quick_launch(
+    kernel: Any, args: Any, kwargs: dict[str, Any], values: Mapping[str, Any], config: Any
+) -> intercept.Handler:
+    """Goes straight to the `@triton.jit` function, where no layer has code of its own to run."""
+    *outer, inner = wrappers.layers(kernel)
+    tuner = wrappers.autotuner(kernel)
     is_stock = all(intercept.stock_run(layer) in intercept.stock_runs for layer in (*outer, inner))
     if not is_stock or outer not in ([], [tuner]) or (config and config.pre_hook):
         return ConfiguredLaunch(values, choose=wrappers.always(config), is_live=True).__call__

@@ -114,6 +114,20 @@ def own_config_for(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], valu
     return _matching([*pruned, *tuner.configs], values) or pruned[0]
 
 
+def as_launched(config: Any, values: Mapping[str, Any]) -> Any:
+    """Returns the `triton.Config`, or a copy of it that has `values` in place of its own.
+
+    It becomes the autotuner's `best_config`, by which host code may size a later grid or slice a buffer.
+    """
+    kwargs = {name: values.get(name, value) for name, value in config.kwargs.items()}
+    options = {name: value for name, value in values.items() if vars(config).get(name, value) != value}
+    if not options and kwargs == config.kwargs:
+        return config
+    launched = copy.copy(config)
+    vars(launched).update(options, kwargs=kwargs)
+    return launched
+
+
 def is_kept(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any], values: Mapping[str, Any]) -> bool:
     """Tells whether the kernel's own pruning keeps these values, which need not be among its configs.
 

@@ -52,6 +52,42 @@ double_kernel[lambda meta: (triton.cdiv(1000, meta["ROWS"]),)](*descriptors, 100
 assert torch.equal(out, 2 * x)
 """
 
+KEEPING = """
+import sys, torch, triton, triton.language as tl
+
+@triton.jit
+def double_kernel(x, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, mask=at < n), mask=at < n)
+
+def double(x):
+    out = torch.empty_like(x)
+    double.binary = double_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x), 1024)
+    return out
+
+def reference(x):
+    return 2 * x
+
+if __name__ == "__main__":
+    x = torch.randn(4096, device="cuda")
+    double(x)
+    kept, by_index, by_run = double.binary, torch.zeros_like(x), torch.zeros_like(x)
+    assert kept.metadata.num_warps == 1
+    kept[4, 1, 1](x, by_index, 4096, 1024)
+    handles = torch.cuda.current_stream().cuda_stream, kept.function, kept.packed_metadata
+    kept.run(4, 1, 1, *handles, None, None, None, x, by_run, 4096, 1024)
+    assert torch.equal(by_index, 2 * x) and torch.equal(by_run, 2 * x)
+"""
+
+
+def test_a_binary_that_the_program_keeps_and_launches_itself_has_the_programs_own_tile(project):
+    program = project.write("keeping.py", KEEPING)
+    kernel = {"kernel": "keeping.py:double_kernel", "call": "keeping.py:double", "inputs": {"x": ["n"]}}
+    kernel |= {"reference": "keeping.py:reference", "shapes": {"n": 4096}, "dtype": "fp32"}
+    small = {"BLOCK": 64, "num_warps": 1}
+    project.run("sweep", project.campaign(k=kernel | {"configs": [small], "default": small}))
+    assert "1 hit, 0 misses" in project.run("run", "--", sys.executable, program).lines("SUMMARY")[0]
+
 
 def test_a_graph_keeps_the_winner_and_a_compiled_region_is_guarded(project):
     project.run("sweep", project.campaign(scale=SCALE))

@@ -155,3 +155,39 @@ def test_another_autotuned_kernel_in_a_call_takes_its_stored_winner(project):
     outer = {**SCALE, "call": "both.py:run", "reference": "both.py:reference", "where": [], "buckets": {}}
     swept = project.invoke("sweep", project.campaign("outer.yaml", k={**outer, **shapes}))
     assert "outer/k is for `lookup` only" in swept.out and "`key: {rows: ...}`" in swept.out
+
+
+@pytest.mark.triton
+def test_best_config_tells_host_code_of_a_winner_that_is_not_in_the_kernels_own_list(project, device):
+    program = project.write(
+        "slots.py",
+        """
+        import library, torch, triton, triton.language as tl
+
+        @triton.autotune([triton.Config({"BLOCK": 64})], key=[])
+        @triton.jit
+        def sums_kernel(x, sums, n, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + at, mask=at < n, other=0.0)))
+
+        def total(x):
+            sums = x.new_zeros(len(x))
+            sums_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, sums, len(x))
+            return sums[: triton.cdiv(len(x), sums_kernel.best_config.kwargs["BLOCK"])].sum()
+
+        def reference(x):
+            return x.sum()
+
+        if __name__ == "__main__":
+            found = total(torch.ones(250, device=library.DEVICE)).item()
+            print(found, sums_kernel.best_config.num_warps, sums_kernel.configs[0].kwargs)
+        """,
+    )
+    kernel = {"kernel": "slots.py:sums_kernel", "call": "slots.py:total", "reference": "slots.py:reference"}
+    small = {"BLOCK": 16, "num_warps": 1}
+    kernel |= {"inputs": {"x": ["n"]}, "shapes": {"n": 250}, "configs": [small], "default": small}
+    project.run("sweep", project.campaign(k=kernel))
+    served = project.run(
+        "run", "--", sys.executable, program, env={"TRITON_INTERPRET": str(int(device == "cpu"))}
+    )
+    assert served.out == "250.0 1 {'BLOCK': 64}\n"
