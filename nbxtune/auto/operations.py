@@ -12,6 +12,7 @@ from nbxtune.auto.symbols import Names, Shape, Symbol, Term, Value
 
 _COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 _UNCHANGED = {"to", "cast", "multiple_of", "max_contiguous", "max_constancy", "constexpr", "python int"}
+_BY_ELEMENT = {"abs", "floor", "ceil"}
 _RESHAPING = {"reshape", "view", "ravel", "broadcast_to", "expand_dims", "permute"}
 _WITHOUT_EFFECT = {
     "assume",
@@ -143,6 +144,8 @@ class Operations:
                 return self._combine(name, first, given(1, "axis").text or keywords.get("dim", Value()).text)
             case _ if name in _UNCHANGED:
                 return first
+            case _ if name in _BY_ELEMENT:
+                return Value(first.terms, first.shape)
             case _ if name in _RESHAPING:
                 return Value(first.terms)
         return Value() if name in _WITHOUT_EFFECT else self._computed(everything)

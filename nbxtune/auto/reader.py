@@ -210,14 +210,10 @@ class _Body:
         called = self._resolve(node.func)
         if called is None and isinstance(node.func, ast.Attribute):
             return self._operations.method(node.func.attr, self._value(node.func.value), args, keywords)
-        function = (
-            getattr(called, "fn", called)
-            if not wrappers.is_kernel(called)
-            else wrappers.python_function(called)
-        )
+        function = wrappers.python_function(getattr(called, "fn", called))
         home = str(getattr(function, "__module__", ""))
         if home == "builtins" or home.partition(".")[0] == "triton":
-            name = node.func.attr if isinstance(node.func, ast.Attribute) else function.__name__
+            name = getattr(node.func, "attr", "") or getattr(function, "__name__", "")
             return self._operations.call(f"python {name}" if home == "builtins" else name, args, keywords)
         if wrappers.is_kernel(called):
             named = dict(zip(wrappers.parameters_of(function), args, strict=False)) | keywords

@@ -13,6 +13,8 @@ import types
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
+import triton.language as tl
+
 _LIBRARIES = {"torch", "triton", "numpy", "nbxtune"}
 _STANDARD_LIBRARY = os.path.dirname(inspect.__file__)
 _MAX_WRAPPER_DEPTH = 6
@@ -82,8 +84,11 @@ def visible_to(function: Any) -> dict[str, Any]:
 def look_up(node: ast.AST, visible: Mapping[str, Any], shadowed: Container[str]) -> Any:
     """Returns the object that a name or a dotted name stands for, or None if it is a local variable."""
     if isinstance(node, ast.Attribute):
-        return getattr(look_up(node.value, visible, shadowed), node.attr, None)
-    return visible.get(node.id) if isinstance(node, ast.Name) and node.id not in shadowed else None
+        found = getattr(look_up(node.value, visible, shadowed), node.attr, None)
+    else:
+        found = visible.get(node.id) if isinstance(node, ast.Name) and node.id not in shadowed else None
+    # `@tl.constexpr` on a plain function lets a kernel call it.
+    return found.value if isinstance(found, tl.constexpr) and callable(found.value) else found
 
 
 def cells_of(function: Any) -> dict[str, Any]:

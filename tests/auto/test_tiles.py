@@ -52,6 +52,23 @@ def random_by_element(x, seed, T: tl.constexpr):
     tl.store(x + at, tl.rand(seed, at))
 
 
+@tl.constexpr
+def widened(dtype):
+    return tl.float32 if dtype.is_floating() else tl.int64
+
+
+@triton.jit
+def with_a_constexpr_helper(x, n, T: tl.constexpr):
+    at = offsets_of(tl.program_id(0), T)
+    tl.store(x + at, tl.load(x + at, mask=at < n).to(widened(x.dtype.element_ty)) + 1, mask=at < n)
+
+
+@triton.jit
+def reflected(x, y, n, padding, T: tl.constexpr):
+    at = offsets_of(tl.program_id(0), T)
+    tl.store(y + at, tl.load(x + tl.abs(at - padding), mask=at < n), mask=at < n)
+
+
 @triton.jit
 def iterations(x, T: tl.constexpr):
     value = tl.load(x)
@@ -130,7 +147,10 @@ def host_descriptor(source, T: tl.constexpr):
     source.store([tl.program_id(0) * T], source.load([tl.program_id(0) * T]) + 1)
 
 
-@pytest.mark.parametrize("kernel", [through_a_helper, row_in_steps, block_pointer, random_by_element])
+@pytest.mark.parametrize(
+    "kernel",
+    [through_a_helper, row_in_steps, block_pointer, random_by_element, with_a_constexpr_helper, reflected],
+)
 def test_a_tile_is_found_however_it_is_stepped_through(kernel):
     assert tiling_of(kernel).free == ["T"]
 

@@ -64,3 +64,18 @@ def test_an_integer_is_free_if_only_the_branch_for_an_absent_tensor_uses_it():
     assert not any(map(uses_of(with_optional_tensors.fn).is_free, integers))
     uses = uses_of(with_optional_tensors.fn, frozenset({"bias", "scale"}))
     assert set(filter(uses.is_free, integers)) == {"bias_stride"}
+
+
+@tl.constexpr
+def doubled(length):
+    return 2 * length
+
+
+@triton.jit
+def with_a_constexpr_helper(out, n, fill):
+    at = tl.arange(0, doubled(8))
+    tl.store(out + at, fill, mask=at < n)
+
+
+def test_a_plain_function_that_is_made_a_constexpr_can_be_called():
+    assert set(filter(uses_of(with_a_constexpr_helper.fn).is_free, ["n", "fill"])) == {"fill"}
