@@ -29,7 +29,7 @@ _MEANINGS = {
     "configs": "Configs to try, one by one.",
     "where": "Expressions that must hold for a config, or for a shape.",
     "default": "The config to beat. Default: whatever the call launches by itself.",
-    "timing": "cold flushes L2 before each sample, and warm does not.",
+    "timing": "cold overwrites L2 before each sample, clean also has it written back, and warm does neither.",
     "deterministic": "Whether repeated launches must agree bit for bit.",
     "same_bits": "Whether a config's outputs must equal the default config's, bit for bit.",
     "invariant": "The sizes that an output row's bits must not depend on, such as M.",

@@ -173,7 +173,7 @@ class WrittenKernel:
             make_defaults=self._code("default"),
             key_readers=self._read_key_readers(),
             size_sources=self._inputs.size_sources() if self._inputs else {},
-            timing=fields.timing or "cold",
+            timing=fields.timing or ("clean" if self._configs.is_auto else "cold"),
             search=fields.search or ("auto" if self._configs.is_auto else "exhaustive"),
             deterministic=bool(fields.deterministic),
             same_bits=bool(fields.same_bits),

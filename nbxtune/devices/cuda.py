@@ -67,7 +67,7 @@ class CudaDevice:
             torch.cuda.empty_cache()
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None) -> EventTimer:
-        return EventTimer(self._timer_state, restore, warm=timing == "warm")
+        return EventTimer(self._timer_state, timing, restore)
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
         return self._lock

@@ -16,11 +16,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from nbxtune.devices.interface import Run
+from nbxtune.model.spec import Timing
 from nbxtune.model.trials import Samples
 
 # The cache is not strictly least-recently-used, so it takes more than its own size to empty it.
@@ -56,24 +57,33 @@ def flush_bytes(l2_bytes: int, backend: str) -> int:
     return max(_FLUSH_PER_CACHE_BYTE * cache_bytes, _MIN_FLUSH_BYTES)
 
 
+class _Events(NamedTuple):
+    """The CUDA events of one sample."""
+
+    control: Any
+    flushed: Any
+    start: Any
+    end: Any
+
+
 class SharedTimerState:
     """The flush buffer, events and readings that all timers of a card share."""
 
     def __init__(self, flush_bytes: int, read_clocks: Callable[[], dict[str, int]]) -> None:
-        self.flush = torch.empty(flush_bytes // 4, dtype=torch.int32, device="cuda").zero_
+        buffer = torch.empty(flush_bytes // 4, dtype=torch.int32, device="cuda")
+        self.flush = buffer.zero_
+        # The flush leaves L2 full of lines that are yet to be written back. Reading the buffer evicts them.
+        self.write_back = buffer.amax
         self.quiet_control_us = math.inf
         self.busy_at = -math.inf
-        self._events: list[tuple[Any, Any, Any]] = []
+        self._events: list[_Events] = []
         self._read_clocks = read_clocks
         self._clocks: tuple[float, dict[str, int]] = (-math.inf, {})
 
-    def events(self, samples: int) -> list[tuple[Any, Any, Any]]:
-        """Returns reusable events for each sample: before the flush, before the call, and after it."""
-        event = torch.cuda.Event
+    def events(self, samples: int) -> list[_Events]:
+        """Returns reusable events for each sample."""
         while len(self._events) < samples:
-            self._events.append(
-                (event(enable_timing=True), event(enable_timing=True), event(enable_timing=True))
-            )
+            self._events.append(_Events(*(torch.cuda.Event(enable_timing=True) for _ in _Events._fields)))
         return self._events[:samples]
 
     def warm_up(self) -> None:
@@ -101,7 +111,7 @@ class SharedTimerState:
     def time_empty_kernel(self, samples: int) -> Samples:
         """Takes cold samples of a kernel that does nothing, each with its control."""
         calls = [_TimedCall(functools.partial(_sleep_on_card, 0))] * samples
-        return EventTimer(self, None, warm=False)._time(calls, lambda _: None)
+        return EventTimer(self, "cold", None)._time(calls, lambda _: None)
 
     def clocks_mhz(self) -> dict[str, int]:
         if time.monotonic() - self._clocks[0] > _CLOCK_INTERVAL_S:
@@ -122,10 +132,10 @@ class _TimedCall:
 
 
 class EventTimer:
-    def __init__(self, shared: SharedTimerState, restore: Callable[[], None] | None, *, warm: bool) -> None:
+    def __init__(self, shared: SharedTimerState, timing: Timing, restore: Callable[[], None] | None) -> None:
         self._shared = shared
         self._restore = restore or (lambda: None)
-        self._warm = warm
+        self._warm, self._clean = timing == "warm", timing == "clean"
         self._calls: dict[Run, _TimedCall] = {}
         # A call that changes its inputs cannot be repeated inside the timed span.
         self._repeats = 1 if restore else 0
@@ -154,12 +164,12 @@ class EventTimer:
             self._queue(call, own_events, stream)
         clocks = shared.clocks_mhz()
         times_us, control_us = [], []
-        for position, (call, (control, start, end)) in enumerate(zip(calls, events, strict=True)):
+        for position, (call, (control, flushed, start, end)) in enumerate(zip(calls, events, strict=True)):
             at(position)
             end.synchronize()
             times_us.append(start.elapsed_time(end) * 1e3 / call.repeats)
             if not call.waits_for_card and not self._warm:
-                control_us.append(control.elapsed_time(start) * 1e3)
+                control_us.append(control.elapsed_time(flushed if self._clean else start) * 1e3)
         if self._warm:
             # There is no flush between its samples to serve as the control.
             control_us = shared.time_empty_kernel(_CONTROLS_WHEN_WARM).control_us
@@ -169,9 +179,9 @@ class EventTimer:
         quiet_us = shared.quiet_control_us if math.isfinite(shared.quiet_control_us) else None
         return Samples(times_us, control_us, quiet_us, clocks)
 
-    def _queue(self, call: _TimedCall, events: tuple[Any, Any, Any], stream: Any) -> None:
+    def _queue(self, call: _TimedCall, events: _Events, stream: Any) -> None:
         """Queues one sample, and again behind a longer sleep whenever the card got to it too soon."""
-        control, start, end = events
+        control, flushed, start, end = events
         slow_host = _HEAD_START_US < call.host_us < math.inf
         wait_us = 1.5 * call.host_us if slow_host and not call.waits_for_card else 0.0
         for _ in range(_ATTEMPTS):
@@ -185,6 +195,9 @@ class EventTimer:
             control.record(stream)
             if not self._warm:
                 self._shared.flush()
+            if self._clean:
+                flushed.record(stream)
+                self._shared.write_back()
             start.record(stream)
             call.launch()
             end.record(stream)

@@ -17,7 +17,7 @@ RECORDING = "recording"
 
 Fill: TypeAlias = Literal["normal", "uniform", "zeros", "ones", "empty", "randint"]
 Layout: TypeAlias = Literal["contiguous", "channels_last", "transposed"]
-Timing: TypeAlias = Literal["cold", "warm"]
+Timing: TypeAlias = Literal["cold", "clean", "warm"]
 Against: TypeAlias = Literal["reference", "check", "application"]
 Values: TypeAlias = Literal["varied", "strict", "declared"]
 SearchName: TypeAlias = Literal["exhaustive", "guided", "auto"]

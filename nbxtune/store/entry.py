@@ -13,7 +13,7 @@ from nbxtune.model.guards import Guards
 from nbxtune.model.json_data import from_data, to_data
 from nbxtune.model.keys import Config, Key, Shape, digest
 from nbxtune.model.launch_grid import LAUNCH_GRID
-from nbxtune.model.spec import Against, Values
+from nbxtune.model.spec import Against, Timing, Values
 
 FORMAT = 2
 """The newest that is read. An entry is written in the oldest whose readers enforce all its guards."""
@@ -72,7 +72,7 @@ class Proof:
 
 @dataclass(frozen=True)
 class Measurement:
-    mode: Literal["cold", "warm"]
+    mode: Timing
     uncertainty_us: float = 0.0
     """One standard error of `time_us`."""
     samples: int = 0
@@ -184,7 +184,8 @@ class Entry:
         )
 
     def dumps(self) -> str:
-        number = 1 if self.proof.covers.fits_format_1 and LAUNCH_GRID not in self.config else FORMAT
+        needs_format_2 = LAUNCH_GRID in self.config or self.timing.mode == "clean"
+        number = 1 if self.proof.covers.fits_format_1 and not needs_format_2 else FORMAT
         return json.dumps({"format": number, **to_data(self)}, indent=1) + "\n"
 
     @staticmethod

@@ -109,7 +109,8 @@ def _why_unlike(old: _Side, new: _Side) -> str:
     for name in sorted((shapes[0].keys() & shapes[1].keys()) - {RECORDING}):
         if shapes[0][name] != shapes[1][name]:
             return f"the old version is timed at {name}={shapes[0][name]}, and the new at {shapes[1][name]}"
-    return "" if old.spec.timing == new.spec.timing else "one version is timed cold, and the other warm"
+    modes = old.spec.timing, new.spec.timing
+    return "" if modes[0] == modes[1] else f"one version is timed {modes[0]}, and the other {modes[1]}"
 
 
 def _sweep(

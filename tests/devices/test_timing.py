@@ -51,6 +51,15 @@ def test_a_time_less_its_overhead_is_the_profilers(project):
     assert entry["time_us"] - entry["timing"]["overhead_us"] == pytest.approx(profiled_us, abs=1.5)
 
 
+def test_clean_timing_spares_a_kernel_the_write_back_of_the_flush(project):
+    kernel = axpy(shapes={"n": 2**23}, grid={"BLOCK": [2048]}, values="declared")
+    project.run("sweep", project.campaign(**{mode: kernel | {"timing": mode} for mode in ("cold", "clean")}))
+    entries = {entry["timing"]["mode"]: entry for entry in project.entries()}
+    cold, clean = entries["cold"], entries["clean"]
+    assert clean["time_us"] < 0.95 * cold["time_us"]
+    assert clean["timing"]["control_us"] == pytest.approx(cold["timing"]["control_us"], rel=0.15)
+
+
 def test_a_slow_host_is_no_part_of_a_configs_time(project):
     project.write(
         "idle.py",
