@@ -52,7 +52,7 @@ def test_a_time_less_its_overhead_is_the_profilers(project):
 
 
 def test_clean_timing_spares_a_kernel_the_write_back_of_the_flush(project):
-    kernel = axpy(shapes={"n": 2**23}, grid={"BLOCK": [2048]}, values="declared")
+    kernel = axpy(shapes={"n": 2**22}, grid={"BLOCK": [2048]}, values="declared")
     project.run("sweep", project.campaign(**{mode: kernel | {"timing": mode} for mode in ("cold", "clean")}))
     entries = {entry["timing"]["mode"]: entry for entry in project.entries()}
     cold, clean = entries["cold"], entries["clean"]

@@ -52,6 +52,13 @@ def test_a_guard_that_the_first_release_would_ignore_needs_format_2(guard):
     assert json.loads(Entry.loads(json.dumps(old)).dumps())["format"] == 2
 
 
+@pytest.mark.parametrize(("mode", "number"), [("cold", 1), ("warm", 1), ("clean", 2)])
+def test_a_timing_mode_that_the_first_release_cannot_read_needs_format_2(mode, number):
+    old = json.loads(stored_text("store-of-format-1"))
+    old["timing"]["mode"] = mode
+    assert json.loads(Entry.loads(json.dumps(old)).dumps())["format"] == number
+
+
 @pytest.mark.triton
 def test_the_guards_of_format_2_are_enforced(project):
     use(project, "store")
