@@ -179,7 +179,7 @@ while time.time() < end:
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "timing"), [(100, "cold"), (2**28, "cold"), (100, "warm")])
+@pytest.mark.parametrize(("n", "timing"), [(100, "cold"), (2**28, "cold"), (100, "clean"), (100, "warm")])
 def test_a_competing_process_is_noise_however_short_the_race_or_long_the_launch(project, n, timing):
     campaign = project.campaign(k=axpy(shapes={"n": n}, grid={"BLOCK": [512, 1024]}, timing=timing))
     with subprocess.Popen([sys.executable, "-c", HOG], stdout=subprocess.PIPE) as hog:
