@@ -1,5 +1,8 @@
 """Guided against exhaustive search on a card, over a grid of 1,536 configs and four convolutions."""
 
+import argparse
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,8 +25,17 @@ def convolutions(grid):
     return campaign
 
 
-def main(folder):
-    campaign = reference.write(folder, "large.json", convolutions(GRID))
+def beside_stock(folder, campaign, limit_s):
+    command = reference.nbxtune(folder, "guided", "sweep", campaign, "--search", "guided")
+    print(f"guided: {reference.timed(command, folder / 'cache-guided')[0]:.1f} s", flush=True)
+    command = [sys.executable, reference.HERE / "stock.py", campaign, "hurried"]
+    try:
+        print(f"hurried stock: {reference.timed(command, folder / 'cache-stock', limit_s)[0]:.1f} s")
+    except subprocess.TimeoutExpired:
+        print(f"hurried stock: had not ended after {limit_s:.0f} s")
+
+
+def beside_exhaustive(folder, campaign):
     picks = {}
     for search in ("guided", "exhaustive"):
         command = reference.nbxtune(folder, search, "sweep", campaign, "--search", search)
@@ -41,5 +53,14 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--stock", type=float, metavar="SECONDS", help="compare with hurried stock, for this long at most"
+    )
+    asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        large = reference.write(Path(scratch), "large.json", convolutions(GRID))
+        if asked.stock:
+            beside_stock(Path(scratch), large, asked.stock)
+        else:
+            beside_exhaustive(Path(scratch), large)

@@ -63,10 +63,12 @@ def environment(cache):
     return {**os.environ, "TRITON_CACHE_DIR": str(cache)}
 
 
-def timed(command, cache):
+def timed(command, cache, limit_s=None):
     """The wall time of a whole process, and the JSON that it prints."""
     began = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), env=environment(cache), capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), env=environment(cache), capture_output=True, text=True, timeout=limit_s
+    )
     if done.returncode:
         sys.exit(f"{command} ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return time.perf_counter() - began, json.loads(done.stdout)
