@@ -11,7 +11,7 @@ pytestmark = pytest.mark.triton
 
 COMPILING = {"TRITON_INTERPRET": "0"}
 PROGRAM = """
-import json, weakref, torch, triton, triton.language as tl
+import gc, json, weakref, torch, triton, triton.language as tl
 from nbxtune.devices.targets import KNOWN_CARDS, USUAL_CARD
 from nbxtune.triton_adapter import drivers, intercept
 from nbxtune.triton_adapter.configured_launch import repeated_launch
@@ -43,6 +43,8 @@ x = torch.zeros(256)
 kept, first_tensor = served(kernel, winner, x, BLOCK=256), weakref.ref(x)
 del x
 found["passed"] = launched_again(kept)
+# A compile leaves a copy of these globals in a reference cycle.
+gc.collect()
 assert kept.metadata.num_warps == 1 and first_tensor() is None
 
 x = torch.zeros(256)
