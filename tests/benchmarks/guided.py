@@ -25,9 +25,13 @@ def convolutions(grid):
     return campaign
 
 
+def timed_sweep(folder, campaign, search):
+    command = reference.nbxtune(folder, search, "sweep", campaign, "--search", search)
+    return reference.timed(command, folder / f"cache-{search}")
+
+
 def beside_stock(folder, campaign, limit_s):
-    command = reference.nbxtune(folder, "guided", "sweep", campaign, "--search", "guided")
-    print(f"guided: {reference.timed(command, folder / 'cache-guided')[0]:.1f} s", flush=True)
+    print(f"guided: {timed_sweep(folder, campaign, 'guided')[0]:.1f} s", flush=True)
     command = [sys.executable, reference.HERE / "stock.py", campaign, "hurried"]
     try:
         print(f"hurried stock: {reference.timed(command, folder / 'cache-stock', limit_s)[0]:.1f} s")
@@ -38,8 +42,7 @@ def beside_stock(folder, campaign, limit_s):
 def beside_exhaustive(folder, campaign):
     picks = {}
     for search in ("guided", "exhaustive"):
-        command = reference.nbxtune(folder, search, "sweep", campaign, "--search", search)
-        wall, result = reference.timed(command, folder / f"cache-{search}")
+        wall, result = timed_sweep(folder, campaign, search)
         picks[search] = reference.picks_of(result)
         tried = sum(
             n for key in result["keys"] for verdict, n in key["verdicts"].items() if verdict != "untried"
@@ -55,7 +58,10 @@ def beside_exhaustive(folder, campaign):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--stock", type=float, metavar="SECONDS", help="compare with hurried stock, for this long at most"
+        "--stock",
+        type=float,
+        metavar="SECONDS",
+        help="compare with `stock.py hurried` instead, and stop it after this long",
     )
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
