@@ -23,8 +23,11 @@ from nbxtune.search.strategy import Batch, Result, Search
 from nbxtune.search.surrogate import Array, Surrogate, encode
 from nbxtune.store.entry import mark
 
-# The expected gain, as a share of a key's time, that pays for a compile of usual length, and for a sample.
-_WORTH_COMPILING, _WORTH_TIMING = 3e-4, 1e-5
+# The expected gain, as a share of a key's time, that pays for a compile of usual length.
+_WORTH_COMPILING = 3e-4
+# A space of fewer configs than this is soon compiled, so there a sample too must promise a gain.
+# In a larger one a key times all that is compiled, which finds lone fast configs that its model rules out.
+_ALL_TIMED_FROM, _WORTH_TIMING = 100, 1e-5
 # A few configs more are much of a small space, so there a compile must promise more: (this / size) cubed.
 _SMALL_SPACE, _WORTH_COMPILING_IN_ANY = 20, 1e-2
 _FEWEST_FIRST_CONFIGS = 8
@@ -112,11 +115,11 @@ class GuidedSearch(Search):
         model = Surrogate(self._points, self._names, [self._rows[each.id] for each in fitting], times_us)
         gains = model.expected_gain() * (fits := self._may_fit(bool(fastest)))
         untimed = [name for name in shared.configs if name in self._rows and name not in self._results]
+        worth_timing = _WORTH_TIMING if fastest and len(self._space.configs) < _ALL_TIMED_FROM else 0
         wanted = [
             name
             for name in untimed
-            if self._space.has(name, self._configs[name])
-            and gains[self._rows[name]] >= (_WORTH_TIMING if fastest else 0)
+            if self._space.has(name, self._configs[name]) and gains[self._rows[name]] >= worth_timing
         ]
         if self._room(wanted) <= 0:
             return wanted

@@ -17,18 +17,18 @@ RECORDING = REPOSITORY / "tests" / "fixtures" / "h100.json.gz"
 RECORDED = json.loads(gzip.decompress(RECORDING.read_bytes()))
 
 
-def regrets(result):
+def regrets(result, recording=RECORDED):
     found = []
-    for key, recorded in zip(result.keys, RECORDED["keys"], strict=True):
+    for key, recorded in zip(result.keys, recording["keys"], strict=True):
         assert dict(key.key.parts) == recorded["shape"]
         times = {place: statistics.median(us) for place, us in enumerate(recorded["us"]) if us}
-        found.append(times[RECORDED["configs"].index(key.config)] / min(times.values()))
+        found.append(times[recording["configs"].index(key.config)] / min(times.values()))
     return found
 
 
-def replayed(tmp_path, **options):
+def replayed(tmp_path, file=RECORDING, **options):
     return nbxtune.sweep(
-        replay=RECORDING, out=tmp_path, store=tmp_path / "store", console=io.StringIO(), **options
+        replay=file, out=tmp_path, store=tmp_path / "store", console=io.StringIO(), **options
     )
 
 
@@ -42,6 +42,14 @@ def test_a_guided_search_tries_a_third_and_loses_little(tmp_path):
     results = [replayed(tmp_path, seed=seed, search="guided") for seed in range(5)]
     assert all(key.verdicts["untried"] >= 240 for result in results for key in result.keys)
     assert statistics.geometric_mean(regret for result in results for regret in regrets(result)) <= 1.005
+
+
+@pytest.mark.parametrize("seed", [0, 10])
+def test_a_lone_fast_config_that_one_key_has_compiled_is_timed_on_the_others(tmp_path, seed):
+    # On two of these keys, the second best config is 1.2 and 1.6 times slower than the best.
+    file = RECORDING.with_name("norms.json.gz")
+    result = replayed(tmp_path, file, seed=seed, search="guided")
+    assert max(regrets(result, json.loads(gzip.decompress(file.read_bytes())))) <= 1.05
 
 
 def test_a_campaign_narrows_a_replay_to_its_own_keys_and_grid(project):
