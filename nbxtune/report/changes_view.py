@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nbxtune.model.guards import IntegerRange
 from nbxtune.model.json_data import to_data
 from nbxtune.model.keys import describe
 from nbxtune.model.text import count
@@ -125,7 +127,17 @@ def _guard_change(name: str, old: Any, new: Any) -> str:
         dropped, added = [each for each in old if each not in new], [each for each in new if each not in old]
         how = "; ".join(added[0].differences(dropped[0], {})) if added and dropped else ""
         return f"launch signatures: {len(dropped)} dropped and {len(added)} added{how and f' ({how})'}"
+    if name == "ranges":
+        return _range_changes(old, new)
     return f"{name} {json.dumps(to_data(old))} -> {json.dumps(to_data(new))}"
+
+
+def _range_changes(old: Mapping[str, IntegerRange], new: Mapping[str, IntegerRange]) -> str:
+    parts = [f"{n} proven {old[n]} -> {new[n]}" for n in old if n in new and old[n] != new[n]]
+    for verb, names in (("added", new.keys() - old.keys()), ("dropped", old.keys() - new.keys())):
+        if names:
+            parts.append(f"ranges {verb} for {' '.join(sorted(names))}")
+    return ", ".join(parts)
 
 
 def _winner(entry: Entry) -> str:

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from nbxtune.model.guards import IntegerRange
 from nbxtune.store.entry import Measurement, Proof
 from tests.built import HOSTILE, agreed, entry, files_in, launching, store_of
 
@@ -98,6 +99,17 @@ def test_prune_drops_the_stale_and_revoked_and_nothing_else(project):
     assert [each["key"]["n"] for each in project.invoke("prune", "--json").json["dropped"]] == [2, 3]
     gone = before.keys() - files_in(project.store).keys()
     assert sorted(name.split("_")[1] for name in gone) == ["n=2", "n=3"]
+
+
+def test_diff_says_in_words_which_ranges_changed(project, nbxtune):
+    def proven(**highest):
+        proof = launching("k", {"x": "fp16 1-d contiguous"})
+        ranges = {name: IntegerRange(1, high) for name, high in highest.items()}
+        return [entry(1, proof=replace(proof, covers=replace(proof.covers, ranges=ranges)))]
+
+    ran = compared(project, nbxtune, proven(a=8, b=8, c=8), proven(a=8, b=64, d=8, e=8), expect=0)
+    assert "b proven from 1 to 8 -> from 1 to 64, ranges added for d e, ranges dropped for c" in ran.out
+    assert "a proven" not in ran.out
 
 
 def test_diff_shows_every_change_in_what_an_entry_is_served_to(project, nbxtune):
