@@ -37,7 +37,8 @@ def total_kernel(x, out, K, STEP: tl.constexpr, UNROLL: tl.constexpr, MASKED: tl
     for start in range(0, K, STEP * UNROLL):
         for part in tl.static_range(UNROLL):
             at = start + part * STEP + tl.arange(0, STEP)
-            total += tl.load(x + at, mask=at < K, other=0.0) if MASKED else tl.load(x + at)
+            # A signed sum would cancel on a rare seed, and leave an output that is all rounding error.
+            total += tl.abs(tl.load(x + at, mask=at < K, other=0.0) if MASKED else tl.load(x + at))
     tl.store(out + tl.arange(0, 16), tl.full((16,), tl.sum(total), tl.float32))
 
 
@@ -48,7 +49,7 @@ def total(x, count, masked):
 
 
 def total_reference(x, count, masked):
-    return x[:count].sum().expand(16)
+    return x[:count].abs().sum().expand(16)
 
 
 @triton.jit
