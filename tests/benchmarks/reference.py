@@ -63,12 +63,10 @@ def environment(cache):
     return {**os.environ, "TRITON_CACHE_DIR": str(cache)}
 
 
-def timed(command, cache, limit_s=None):
+def timed(command, cache):
     """The wall time of a whole process, and the JSON that it prints."""
     began = time.perf_counter()
-    done = subprocess.run(
-        list(map(str, command)), env=environment(cache), capture_output=True, text=True, timeout=limit_s
-    )
+    done = subprocess.run(list(map(str, command)), env=environment(cache), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command} ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return time.perf_counter() - began, json.loads(done.stdout)
