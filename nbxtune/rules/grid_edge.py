@@ -13,6 +13,8 @@ from nbxtune.model.verdicts import Verdict
 # The best config one step inside the edge must be this much slower, in its best sample.
 _LEAST_FALL = 1.03
 _MOST_WARPS = 32
+# Triton refuses a `tl.dot` whose inner size is below this, which is why many grids start here.
+_SMALLEST_DOT = 16
 
 
 def axes_of(configs: Iterable[Config]) -> dict[str, list[int]]:
@@ -54,6 +56,7 @@ def _next_value(name: str, axis: list[int]) -> int:
         return last + direction
     if all(value.bit_count() == 1 for value in axis):
         value = int(last * 2.0**direction)
-        return 0 if name == "num_warps" and value > _MOST_WARPS else value
+        is_refused = value > _MOST_WARPS if name == "num_warps" else value < last == _SMALLEST_DOT
+        return 0 if is_refused else value
     steps = {later - earlier for earlier, later in pairwise(axis)}
     return max(last + steps.pop(), 0) if len(steps) == 1 else 0

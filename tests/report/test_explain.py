@@ -52,6 +52,16 @@ def test_a_sweep_names_the_values_past_the_edge_where_times_were_still_falling(s
     assert "c/k: on 1 of 2 keys the winner is at the edge" in hint and "Try adding BLOCK=512." in hint
 
 
+@pytest.mark.parametrize(
+    ("name", "least", "advised"), [("BLOCK", 16, 0), ("BLOCK", 32, 16), ("num_warps", 16, 8)]
+)
+def test_a_tile_too_small_for_a_dot_is_not_suggested(project, nbxtune, fake, name, least, advised):
+    fake.time_us = lambda shape, config: 100 + config[name]
+    grid = {"BLOCK": [64], name: [least, 2 * least]}
+    hint = nbxtune("sweep", project.campaign(k=kernel(grid=grid))).out
+    assert f"adding {name}={advised}." in " ".join(hint.split()) if advised else "edge" not in hint
+
+
 def test_a_value_that_where_rules_out_is_not_suggested(swept):
     assert "edge" not in swept(where="BLOCK <= 256").out
 
