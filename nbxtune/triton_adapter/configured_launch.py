@@ -97,11 +97,11 @@ def repeated_launch(
 def _quick_launch(
     kernel: Any, args: Any, kwargs: dict[str, Any], values: Mapping[str, Any], config: Any
 ) -> intercept.Handler:
-    """Goes straight to the `@triton.jit` function, where no layer has code of its own to run."""
+    """Goes straight to the `@triton.jit` function, where the only other layer is Triton's own autotuner."""
     *outer, inner = wrappers.layers(kernel)
     tuner = wrappers.autotuner(kernel)
     is_stock = all(intercept.stock_run(layer) in intercept.stock_runs for layer in (*outer, inner))
-    if not is_stock or outer not in ([], [tuner]) or (config and config.pre_hook):
+    if not is_stock or outer not in ([], [tuner]):
         return ConfiguredLaunch(values, choose=wrappers.always(config), is_live=True).__call__
 
     keywords = {**(config.all_kwargs() if config else {}), **values}
@@ -109,7 +109,7 @@ def _quick_launch(
         keywords["grid"] = grid_for(kernel, args, kwargs, values)
     names = inner.arg_names[: len(args)]
     positional = [(at, keywords.pop(name)) for at, name in enumerate(names) if name in keywords]
-    run = intercept.stock_run(inner)
+    run, pre_hook = intercept.stock_run(inner), config and config.pre_hook
 
     def launch(_stock: Any, _kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if tuner:
@@ -119,6 +119,8 @@ def _quick_launch(
             for at, value in positional:
                 args[at] = value
         kwargs.update(keywords)
+        if pre_hook:
+            pre_hook({**dict(zip(names, args, strict=False)), **kwargs})
         return run(inner, *args, **kwargs)
 
     return launch

@@ -100,13 +100,13 @@ def _traits(value: Any) -> Hashable:
     if type(value) in _SCALAR_TYPES:
         scalar: Hashable = value
         return scalar
+    if isinstance(value, tuple | list):
+        return type(value), *map(_traits, value)
+    if hasattr(value, "block_shape"):
+        return _traits(value.base), tuple(value.shape), tuple(value.strides)
     try:
         return value.dtype, value.shape, value.stride(), value.data_ptr() & 15, value.get_device()
     except AttributeError:
-        if isinstance(value, tuple | list):
-            return type(value), *map(_traits, value)
-        if hasattr(value, "block_shape"):
-            return _traits((value.base, value.shape, value.strides))
         if hasattr(value, "base") and hasattr(value, "data_ptr"):
             return _traits(value.base), str(value.dtype)
         if isinstance(value, tl.constexpr):
