@@ -11,7 +11,7 @@ from nbxtune.report.findings import REHEARSAL
 from nbxtune.report.screen import Screen
 from nbxtune.report.table import Column, lay_out
 
-# What serving can add to a launch on the host, for a kernel with many tensors that runs between other work.
+# About what serving adds to a launch that runs between other work, on a fast host. A slow one takes longer.
 _SERVING_US = 40.0
 _MISSES_SHOWN = 3
 
@@ -38,7 +38,7 @@ def show(screen: Screen, result: TuneResult, how_to_use: str) -> None:
         ):
             screen.paragraph(
                 f"A launch gains {saved_us:.1f} us on the card, and serving can cost the host "
-                f"{_SERVING_US:.0f} us. A program that is limited by the CPU may get slower."
+                f"{_SERVING_US:.0f} us or more. A program that is limited by the CPU may get slower."
             )
         if before_us:
             screen.line(
