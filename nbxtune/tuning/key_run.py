@@ -20,7 +20,7 @@ from nbxtune.tuning.card import Card
 from nbxtune.tuning.device_group import DeviceGroup
 from nbxtune.tuning.failures import after_failure
 from nbxtune.tuning.health import Failure, KeyHistory
-from nbxtune.tuning.scheduler import CardsRetiredError, let_next_key_start
+from nbxtune.tuning.scheduler import CardsRetiredError
 from nbxtune.tuning.selection import reproducing_command
 from nbxtune.tuning.task import Readings, Task, derived_seed
 from nbxtune.tuning.worker.device_worker import CallFailedError, DeviceWorker
@@ -111,8 +111,6 @@ class KeyRun:
         self.task = self.task.having(candidates)
         await self._on_some_card(lambda card: self._send(card, explore))
         self._batches_done += 1
-        # The search takes milliseconds to choose its next configs, and the card must not wait for that.
-        await let_next_key_start()
         return self.task
 
     async def wait_for_compiles(self) -> None:

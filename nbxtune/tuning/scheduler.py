@@ -11,15 +11,6 @@ from dataclasses import dataclass, field
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.health import DeviceHealth
 
-# One turn of the event loop hands out the card, one wakes the key that gets it, and one sends its task.
-_TURNS_TO_START_A_KEY = 3
-
-
-async def let_next_key_start() -> None:
-    """After a key has returned its card, waits until the next key's task is on its way there."""
-    for _ in range(_TURNS_TO_START_A_KEY):
-        await asyncio.sleep(0)
-
 
 class CardsRetiredError(Exception):
     """None of the cards that were asked for is in use any more."""

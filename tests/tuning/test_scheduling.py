@@ -7,7 +7,6 @@ import pytest
 
 from nbxtune.model.verdicts import ExcludedError
 from nbxtune.rules.slowness import Budget
-from nbxtune.search.guided import GuidedSearch
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.worker.device_worker import DeviceWorker
 from tests.fake_device import WRONG, Crash, card, kernel
@@ -41,23 +40,6 @@ def test_a_key_whose_binaries_are_compiled_takes_one_message(project, nbxtune, f
     monkeypatch.setattr(Card, "call", counted)
     nbxtune("sweep", project.campaign(k=kernel(*range(100, 172), shapes=sizes(200))))
     assert 200 <= sent["find_winner"] < 400 and len(project.entries()) == 200
-
-
-def test_the_card_has_the_next_key_before_a_search_reads_its_times(project, nbxtune, fake, monkeypatch):
-    steps, call, tell = [], Card.call, GuidedSearch.tell
-
-    def logged_call(self, rules, function, *arguments):
-        steps.append(function.__name__)
-        return call(self, rules, function, *arguments)
-
-    def logged_tell(self, results):
-        steps.append("tell")
-        tell(self, results)
-
-    monkeypatch.setattr(Card, "call", logged_call)
-    monkeypatch.setattr(GuidedSearch, "tell", logged_tell)
-    nbxtune("sweep", project.campaign(k=kernel(*range(100, 172), shapes=sizes(4), search="guided")))
-    assert steps[: steps.index("tell")].count("explore") > 1
 
 
 def test_under_a_budget_every_key_has_a_winner_before_any_has_a_second(project, nbxtune, fake):
