@@ -56,6 +56,6 @@ def test_effort_follows_the_share_of_device_time(project, fake, sweep):
     )
     sweep(space[:1], space[1:], light=5, heavy=500)
     checked = [shape["n"] for _, shape, _ in fake.steps("check")]
-    assert checked.count(5) < 30 < checked.count(500)
+    assert checked.count(5) < 20 < checked.count(500)
     heavy, _ = project.entries()
     assert set(heavy["config"].values()) == {128}
