@@ -3,6 +3,7 @@ import contextlib
 import importlib
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,7 +13,7 @@ from nbxtune.devices.discovery import DeviceChoice, card_is_present
 from nbxtune.devices.host import usable_cores
 from nbxtune.executor.inline import InlineExecutor
 from tests.fake_device import FakeCards
-from tests.startup import counted_time
+from tests.startup import counted_time, fixed_seed, on_import
 from tests.support import REPOSITORY, STARTUP, Project
 
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
@@ -24,7 +25,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-counted_time.install()
+on_import.install(counted_time.PATCHES | fixed_seed.PATCHES)
 
 HAS_GPU = card_is_present()
 if not HAS_GPU:
@@ -50,6 +51,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """What a test draws must not depend on the tests that ran before it."""
+    if torch := sys.modules.get("torch"):
+        fixed_seed.seed_torch(torch)
 
 
 @pytest.fixture

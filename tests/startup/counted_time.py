@@ -5,10 +5,8 @@ This stands in for a card's timer. On the wall clock, one stall of a busy machin
 
 import functools
 import os
-import sys
 import time
 import types
-from importlib.machinery import PathFinder
 
 WALL_CLOCK = "NBXTUNE_TEST_WALL_CLOCK"
 """The variable that a test sets to keep the real clock."""
@@ -19,27 +17,8 @@ _OPERATION_S = 20e-6
 _operations = 0
 
 
-def install():
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-
-
-class _Finder:
-    """Replaces a module's clock as it is imported, since importing it here would import Triton too early."""
-
-    @staticmethod
-    def find_spec(name, path, target=None):
-        if name not in _MODULES_THAT_TIME_CONFIGS:
-            return None
-        spec = PathFinder.find_spec(name, path)
-        load = spec.loader.exec_module
-
-        def load_and_replace_clock(module):
-            load(module)
-            module.time = types.SimpleNamespace(perf_counter=_perf_counter)
-
-        spec.loader.exec_module = load_and_replace_clock
-        return spec
+def _replace_clock(module):
+    module.time = types.SimpleNamespace(perf_counter=_perf_counter)
 
 
 def _perf_counter():
@@ -61,3 +40,6 @@ def _count_operations():
         make(*args, **kwargs)
 
     TensorHandle.__init__ = make_and_count
+
+
+PATCHES = dict.fromkeys(_MODULES_THAT_TIME_CONFIGS, _replace_clock)

@@ -17,7 +17,7 @@ import types
 
 import numpy.random
 import stand_in
-import torch
+import torch  # noqa: F401
 
 LIBC = ctypes.CDLL(None)
 LIBC.getenv.restype = ctypes.c_void_p
@@ -73,7 +73,6 @@ def take_over(handles, numbers, folder, environment):
     os.environ.update(environment)
     tempfile.tempdir = None
     numpy.random.seed()
-    torch.default_generator.seed()
 
 
 def run(source, argv, orig_argv, has_safe_path):

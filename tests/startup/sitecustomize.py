@@ -1,5 +1,7 @@
 import counted_time
+import fixed_seed
+import on_import
 import stand_in
 
 stand_in.hand_over()
-counted_time.install()
+on_import.install(counted_time.PATCHES | fixed_seed.PATCHES)

@@ -10,6 +10,7 @@ from nbxtune.rules.slowness import Budget
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.worker.device_worker import DeviceWorker
 from tests.fake_device import WRONG, Crash, card, kernel
+from tests.startup.fixed_seed import SEED
 
 NO_RATIOS = {"slow": None}
 
@@ -28,6 +29,18 @@ def test_one_pool_builds_each_binary_once_for_each_kind_of_card(project, nbxtune
         assert [key["result"]["verdicts"]["refused"] for key in keys] == [refused] * 10
         assert sum(key["compile_s"] for key in keys) == pytest.approx(3 * 0.01)
     assert len({event["card"] for event in ran.finished}) == 4
+
+
+def test_each_run_has_its_own_order_of_samples_unless_it_is_given_a_seed(project, nbxtune, fake, monkeypatch):
+    monkeypatch.setenv(SEED, "")
+
+    def order(*flags):
+        fake.log.clear()
+        nbxtune("sweep", project.campaign(k=kernel(*range(100, 130))), "--fresh", *flags)
+        return fake.steps("sample")
+
+    assert order() != order()
+    assert order("--seed", 1) == order("--seed", 1)
 
 
 def test_a_key_whose_binaries_are_compiled_takes_one_message(project, nbxtune, fake, monkeypatch):
