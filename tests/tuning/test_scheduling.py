@@ -1,6 +1,7 @@
 """How keys, cards and the compile pool share the work."""
 
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -31,12 +32,13 @@ def test_one_pool_builds_each_binary_once_for_each_kind_of_card(project, nbxtune
     assert len({event["card"] for event in ran.finished}) == 4
 
 
-def test_each_run_has_its_own_order_of_samples_unless_it_is_given_a_seed(project, nbxtune, fake, monkeypatch):
-    monkeypatch.setenv(SEED, "")
+def test_each_run_has_its_own_order_of_samples_unless_it_is_given_a_seed(project, nbxtune, fake):
+    project.environment[SEED] = ""
 
     def order(*flags):
         fake.log.clear()
-        nbxtune("sweep", project.campaign(k=kernel(*range(100, 130))), "--fresh", *flags)
+        nbxtune("sweep", project.campaign(k=kernel(*range(100, 130))), *flags)
+        shutil.rmtree(project.store)
         return fake.steps("sample")
 
     assert order() != order()
