@@ -17,6 +17,7 @@ def _seed_runs(options):
 
 
 def _generator():
+    """Returns a new generator each time, so that its first number depends on the variable alone."""
     return random.Random(os.getenv(SEED, "0") or None)
 
 

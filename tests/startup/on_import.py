@@ -1,11 +1,14 @@
-"""Patches modules as they are imported, since importing them at start-up would load Triton too early."""
+"""Patches modules as they are imported, since importing them at start-up would load Triton too early.
+
+nbxtune's own `after_import` is not used, since this also runs in programs that must not import nbxtune.
+"""
 
 import sys
 from importlib.machinery import PathFinder
 
 
 def install(patches):
-    """Takes, by a module's name, a function to call with that module."""
+    """Calls `patches[name](module)` for each named module: now if it is imported, or else when it is."""
     for name in patches.keys() & sys.modules.keys():
         patches[name](sys.modules[name])
     sys.meta_path.insert(0, _Finder(patches))
