@@ -79,6 +79,32 @@ class Logging(Autotuner):
         return super().run(*args, **kwargs)
 
 
+class FlaCacheMode:
+    DISABLED, ON = "off", "on"
+
+
+FLA_CACHE_MODE = FlaCacheMode.DISABLED
+
+
+class AutotuneKey:
+    build = len
+
+
+class WithConfigFiles(Autotuner):
+    """Has the form of flash-linear-attention's autotuner."""
+
+    def should_check_fla_cache(self, key):
+        if FLA_CACHE_MODE is FlaCacheMode.DISABLED:
+            return False
+        return key >= 0
+
+    def run(self, *args, **kwargs):
+        key = AutotuneKey.build(args)
+        if self.should_check_fla_cache(key):
+            events.append(("config files", key))
+        return super().run(*args, **kwargs)
+
+
 def logging(run):
     @functools.wraps(run)
     def wrapper(self, *args, **kwargs):
@@ -160,7 +186,7 @@ class Program:
         blocks = (32, 64)[: self.rng.choice([1, 2, 2, 2])]
         configs = [triton.Config({"BLOCK": each}, pre_hook=self.rng.choice([None, hook])) for each in blocks]
         keys = [name for name, kind in self.kinds.items() if kind == "integer"][:1]
-        kind = self.rng.choice([Autotuner, Logging])
+        kind = self.rng.choice([Autotuner, Logging, WithConfigFiles])
         self.tuner = kind(self.kernel, self.jit.arg_names, configs, keys, None, None, do_bench=bench)
         return self.tuner
 
@@ -240,6 +266,9 @@ class Program:
             changes += [(tuner.cache.clear, list), setting(tuner, "configs", tuner.configs[-1:])]
             changes += [setting(config, "num_warps", 8) for config in tuner.configs]
             changes += [setting(Autotuner, "run", wrap(Autotuner.run)) for wrap in (logging, locking)]
+        if type(tuner) is WithConfigFiles:
+            changes += [setting(sys.modules[__name__], "FLA_CACHE_MODE", FlaCacheMode.ON)] * 4
+            changes += [setting(WithConfigFiles, "should_check_fla_cache", lambda *_: True)] * 2
         return changes
 
     @staticmethod
