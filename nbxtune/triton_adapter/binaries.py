@@ -112,6 +112,11 @@ def compile_recipe(recipe: bytes, target: Target) -> Any:
     return compiled
 
 
+def prepare_compiler(target: Target) -> None:
+    """Has Triton find its assembler and ask for its version, which it does once in each process."""
+    triton.compiler.make_backend(gpu_target(target)).hash()
+
+
 def build_launcher(recipe: bytes, target: Target) -> None:
     """Builds the C launcher that Triton may need at the first launch, so that this overlaps the compiles."""
     for backend in triton.backends.backends.values():

@@ -10,24 +10,24 @@ import contextlib
 import gc
 import importlib
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from nbxtune.executor.fork_server import die_with_parent
 from nbxtune.model.trials import EarlyCompiles, Target
 
 _POLL_S = 0.1
 _NICENESS = 19
+_FORKING = multiprocessing.get_context("fork")
 _BOOT = (
     f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as m; m.main(*sys.argv[2:])"
 )
@@ -65,47 +65,50 @@ def main(folder: str, jobs: str) -> None:
 
     for thread in startup.start_setup_threads(""):
         thread.join()
+    waiting: list[_Work] = []
     while os.path.isdir(folder):
-        files = sorted(Path(folder).glob(f"*{EarlyCompiles.SUFFIX}"))
-        requests = [pickle.loads(file.read_bytes()) for file in files]
-        for file in files:
+        for file in sorted(Path(folder).glob(f"*{EarlyCompiles.SUFFIX}")):
+            waiting += _prepared(pickle.loads(file.read_bytes()))
             file.unlink()
-        if requests:
-            _compile_all(requests, int(jobs))
-        else:
-            time.sleep(_POLL_S)
+        # The first of each family goes first, since the others may then take its binary.
+        waiting.sort(key=lambda each: each.place_in_family)
+        # A fork for each binary, so that one which takes a minute holds up no other.
+        while waiting and len(multiprocessing.active_children()) < int(jobs):
+            _, recipe, request = waiting.pop(0)
+            _FORKING.Process(target=_compile, args=(recipe, request.target, request.card_name)).start()
+        multiprocessing.connection.wait(
+            [each.sentinel for each in multiprocessing.active_children()], _POLL_S
+        )
 
 
-def _compile_all(requests: Sequence[EarlyCompiles], jobs: int) -> None:
+class _Work(NamedTuple):
+    place_in_family: int
+    recipe: bytes
+    request: EarlyCompiles
+
+
+def _prepared(request: EarlyCompiles) -> list[_Work]:
+    """Imports the kernel's module, and does what each fork would otherwise repeat."""
     from nbxtune.devices import offline
     from nbxtune.triton_adapter import binaries
 
     work, of_family = [], Counter[str]()
-    for request in requests:
-        with contextlib.suppress(Exception), offline.without_cards(request.target, request.card_name):
-            importlib.import_module(request.module)
-            for family, recipe in request.recipes:
-                # Once here, and not in each fork.
-                binaries.unpack(recipe)
-                of_family[family] += 1
-                work.append((of_family[family], recipe, request))
-    if work:
-        forking = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(min(jobs, len(work)), forking, _start_fork) as pool:
-            # The first of each family goes first, since the others may then take its binary.
-            for _, recipe, request in sorted(work, key=lambda each: each[0]):
-                pool.submit(_compile, recipe, request.target, request.card_name)
-
-
-def _start_fork() -> None:
-    die_with_parent()
-    # The collector would write to the pages that all the forks share.
-    gc.freeze()
+    with contextlib.suppress(Exception), offline.without_cards(request.target, request.card_name):
+        importlib.import_module(request.module)
+        binaries.prepare_compiler(request.target)
+        for family, recipe in request.recipes:
+            binaries.unpack(recipe)
+            of_family[family] += 1
+            work.append(_Work(of_family[family], recipe, request))
+    return work
 
 
 def _compile(recipe: bytes, target: Target, card_name: str) -> None:
     from nbxtune.devices import offline
     from nbxtune.triton_adapter import binaries
 
+    die_with_parent()
+    # The collector would write to the pages that all the forks share.
+    gc.freeze()
     with contextlib.suppress(Exception), offline.without_cards(target, card_name):
         binaries.compile_recipe(recipe, target)

@@ -51,7 +51,7 @@ def only_calls_tritons(path: Path, run: Any, layer: Any) -> bool:
     It then builds a key that it never uses, which takes longer than a generated launch, and calls
     `Autotuner.run` with the same arguments. They are off by default.
     """
-    if (check := _config_files_check(run, type(layer))) is None:
+    if (check := _config_files_check(run, layer.__class__)) is None:
         return False
     scope = path.constant(check.__globals__)
     is_known = f"{path.constant(type(layer))}.{check.__name__} is {path.constant(check)}"
