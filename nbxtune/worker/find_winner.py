@@ -23,29 +23,36 @@ def find_winner(worker: DeviceWorker, task: Task) -> Task:
     """
     task.readings.swap.restart()
     try:
-        while True:
-            task = require_binaries(worker, task)
-            task = screen(worker, task)
-            task = screen(worker, require_binaries(worker, _retrying_ended_launches(task)))
-            if not task.candidates.contenders:
-                return task.having(replace(task.candidates, ranking=()))
-            if not task.candidates.ranking:
-                task = task.having(replace(task.candidates, split=None))
-                task = worker.save(_without_all_too_slow(race(worker, task)))
-            if task.proves:
-                task = worker.save(time_across_sizes(worker, task))
-                task = prove(worker, screen_bits(worker, task))
-            if task.candidates.winner:
-                return task
-            # The fastest is out, so those that lost to it race again.
-            task = task.having(replace(task.candidates, ranking=(), dropped=frozenset()))
+        task = _run_steps(worker, task)
     except NotCompiledError as error:
         return error.task
+    worker.runner.release_inputs(task.workload("race"))
+    return task
+
+
+def _run_steps(worker: DeviceWorker, task: Task) -> Task:
+    while True:
+        task = require_binaries(worker, task)
+        task = screen(worker, task)
+        task = screen(worker, require_binaries(worker, _retrying_ended_launches(task)))
+        if not task.candidates.contenders:
+            return task.having(replace(task.candidates, ranking=()))
+        if not task.candidates.ranking:
+            task = task.having(replace(task.candidates, split=None))
+            task = worker.save(_without_all_too_slow(race(worker, task)))
+        if task.proves:
+            task = worker.save(time_across_sizes(worker, task))
+            task = prove(worker, screen_bits(worker, task))
+        if task.candidates.winner:
+            return task
+        # The fastest is out, so those that lost to it race again.
+        task = task.having(replace(task.candidates, ranking=(), dropped=frozenset()))
 
 
 def explore(worker: DeviceWorker, task: Task) -> Task:
     """Gives a rough time to each candidate that is compiled, and returns the others' binaries as missing."""
     task.readings.swap.restart()
+    worker.runner.keep_inputs(task.workload("race"))
     try:
         task = require_binaries(worker, task)
     except NotCompiledError as error:

@@ -46,6 +46,14 @@ class Runner(Protocol):
     def trace(self, workload: Workload, trials: Mapping[str, Trial]) -> dict[str, Traced]:
         """Runs the call with its launches skipped, to learn each trial's binaries and memory."""
 
+    def keep_inputs(self, workload: Workload) -> None:
+        """Says that the workload about to be traced will come back, so that its inputs are worth keeping."""
+        return
+
+    def release_inputs(self, workload: Workload) -> None:
+        """Says that it will not come back any more."""
+        return
+
     def prepare(self, workload: Workload) -> float | None:
         """Makes the inputs and the expected result. Returns the time that the reference took, in us."""
 

@@ -42,6 +42,7 @@ from nbxtune.user_code import imports
 from nbxtune.user_code.imports import import_from
 from nbxtune.user_code.kernel_code import HostCode, KernelCode
 from nbxtune.worker.activity import SETUP_TIMEOUTS, Activity
+from nbxtune.worker.kept_inputs import KeptInputs
 from nbxtune.worker.live_runs import LiveRuns
 from nbxtune.worker.proof.bit_runs import BitRuns
 from nbxtune.worker.proof.probe_runs import ProbeRuns
@@ -84,6 +85,7 @@ class TritonRunner(Runner):
         self._bit_runs: BitRuns | None = None
         """The bit comparisons that go with `_live`."""
         self._held: list[LiveRuns] = []
+        self._kept = KeptInputs(self._device)
         self._prover = Prover(self._device)
 
     def describe(self, spec: KernelSpec) -> KernelFacts:
@@ -123,13 +125,21 @@ class TritonRunner(Runner):
             self._activity.candidate = batch[0]
             self._activity.post("launch", workload.spec.rules.launch_timeout_s)
             traces |= zip(batch, dry_runs.trace([trials[name] for name in batch]), strict=True)
+        needed_bytes = max(each.needed_bytes for each in traces.values()) if traces else 0
+        self._kept.offer(workload, dry_runs, needed_bytes - self._device.own_bytes)
         return traces
+
+    def keep_inputs(self, workload: Workload) -> None:
+        self._kept.want(workload)
+
+    def release_inputs(self, workload: Workload) -> None:
+        self._kept.release(workload)
 
     def prepare(self, workload: Workload) -> float | None:
         return self._live_runs(workload).reference_us
 
     def screen(self, workload: Workload, trial: Trial, budget: Budget | None) -> Checked:
-        return self._after_stray_write(self._live_runs(workload).screen(trial, budget))
+        return self._after_wrong_launch(self._live_runs(workload).screen(trial, budget))
 
     def sample(self, workload: Workload, trials: Mapping[str, Trial], order: Sequence[str]) -> Samples:
         return self._live_runs(workload).sample(trials, order)
@@ -167,10 +177,12 @@ class TritonRunner(Runner):
         self._live = None
         checked = self._prover.prove(self._live_runs(workload, proving=True), trial, plan)
         self._live = None
-        return self._after_stray_write(checked)
+        return self._after_wrong_launch(checked)
 
     def compare_bits(self, workload: Workload, trial: Trial, plan: BitsPlan) -> Checked:
         live = self._live_runs(workload)
+        # It writes other values into the inputs.
+        self._kept.release(workload)
         if not plan.is_proof:
             self._bit_runs = self._bit_runs or BitRuns(live, plan)
             return self._bit_runs.check(trial)
@@ -209,6 +221,8 @@ class TritonRunner(Runner):
         live = self._live_runs(workload)
         if workload.spec.baseline:
             live.screen(PlainCall.BASELINE, None)
+        # This spoils the inputs.
+        self._kept.release(workload)
         self._prover.warm_up(live, trial)
         self._live = None
 
@@ -221,6 +235,7 @@ class TritonRunner(Runner):
     def recover(self, error: BaseException) -> tuple[Exclusion, bool]:
         if not isinstance(error, ExcludedError):
             traceback.print_exception(error)
+        self._kept.clear()
         exclusion = classify(error, self._code.refusals if self._code else ())
         self._activity.post("launch", (self._code.spec.rules if self._code else Rules()).launch_timeout_s)
         try:
@@ -233,8 +248,10 @@ class TritonRunner(Runner):
             return exclusion, False
         return exclusion, exclusion.reason not in (Cause.OUT_OF_MEMORY, Cause.STRAY_WRITE)
 
-    def _after_stray_write(self, checked: Checked) -> Checked:
-        """Drops the inputs after a write outside a buffer. In the interpreter it gives up the process."""
+    def _after_wrong_launch(self, checked: Checked) -> Checked:
+        """Drops the inputs that it may have written to. In the interpreter a stray write ends the process."""
+        if checked.exclusion:
+            self._kept.clear()
         if checked.exclusion and checked.exclusion.reason == Cause.STRAY_WRITE:
             self._live = None
             if self.info.is_rehearsal:
@@ -261,7 +278,10 @@ class TritonRunner(Runner):
 
     def _dry_runs(self, workload: Workload) -> DryRuns:
         self._free_memory()
-        return DryRuns(self._load(workload.spec), workload, self._device, self._traced)
+        code = self._load(workload.spec)
+        if kept := self._kept.get(workload):
+            return kept.dry
+        return DryRuns(code, workload, self._device, self._traced, self._kept.make_room)
 
     def _live_runs(self, workload: Workload, *, proving: bool = False) -> LiveRuns:
         for live in self._held:
@@ -270,6 +290,10 @@ class TritonRunner(Runner):
         # Seeds differ between keys, sizes and purposes.
         if self._live is None or self._live.workload.seed != workload.seed:
             self._free_memory()
-            code = self._load(workload.spec)
-            self._live = LiveRuns(code, workload, self._device, self._activity, proving=proving)
+            code, kept = self._load(workload.spec), self._kept.get(workload)
+            self._live = (kept and kept.live) or LiveRuns(
+                code, workload, self._device, self._activity, proving=proving
+            )
+            if kept:
+                kept.live = self._live
         return self._live

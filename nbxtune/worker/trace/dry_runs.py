@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,9 +34,15 @@ class DryRuns:
     """Raises ExcludedError if the inputs alone do not fit. Declared ones are judged before they are made."""
 
     def __init__(
-        self, code: KernelCode, workload: Workload, device: Device, traced: dict[str, Specialisation]
+        self,
+        code: KernelCode,
+        workload: Workload,
+        device: Device,
+        traced: dict[str, Specialisation],
+        make_room: Callable[[int], int],
     ) -> None:
-        self._code, self._traced = code, traced
+        """`make_room` is told of each need for memory, and returns the bytes that it has freed for it."""
+        self._code, self._traced, self._make_room = code, traced, make_room
         self._memory = MemoryBudget(device.available_bytes(), workload.spec.rules.memory_limit_bytes)
         self._own_bytes, self._data_bytes = device.own_bytes, 0
         self._admit(checker_bytes(declared_sizes(workload.problem.inputs or {}), 0))
@@ -123,6 +129,8 @@ class DryRuns:
         return self._admit(checker_bytes(self._sizes, output_elements) + allocations.peak_bytes)
 
     def _admit(self, needed_bytes: int) -> int:
+        if freed := self._make_room(needed_bytes):
+            self._memory = replace(self._memory, available_bytes=(self._memory.available_bytes or 0) + freed)
         if exclusion := self._memory.judge(self._own_bytes + needed_bytes):
             raise ExcludedError(exclusion)
         return self._own_bytes + needed_bytes
