@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,7 @@ class Job:
     """The function to run. It is called with the worker's state."""
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     """What the function returned, or the exception that ended the call."""
-    has_started: bool = False
+    started_at: float | None = None
 
 
 class ProcessPool:
@@ -40,7 +41,7 @@ class ProcessPool:
 
     def hurry(self, job: Job, priority: tuple[float, ...]) -> None:
         """Moves a waiting job up to this priority. A later priority than its own has no effect."""
-        if not job.has_started:
+        if job.started_at is None:
             self._queue.put_nowait((priority, next(self._arrivals), job))
 
     async def run(self) -> None:
@@ -66,9 +67,9 @@ class ProcessPool:
         return None
 
     async def _next_job(self) -> Job:
-        while (job := (await self._queue.get())[2]).has_started:
+        while (job := (await self._queue.get())[2]).started_at is not None:
             pass
-        job.has_started = True
+        job.started_at = time.monotonic()
         return job
 
     def _finish(self, job: Job, result: object) -> None:

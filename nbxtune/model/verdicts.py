@@ -66,6 +66,7 @@ class Cause(StrEnum):
     CRASH = "the worker died"
     LAUNCH_TIMEOUT = "launch_timeout passed"
     COMPILE_TIMEOUT = "compile_timeout passed"
+    LONG_COMPILE = "slow to compile, and unlikely to win"
     ENDED = "launch ended over its budget"
     OVER_BUDGET = "launch over its budget"
     UNREHEARSABLE = "not computable in the interpreter"

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbxtune.model.spec import Rules
+from nbxtune.model.trials import PlainCall, Trial
 from nbxtune.model.units import format_time_us
 from nbxtune.model.verdicts import Cause, Exclusion, Verdict
 
 # Ending a launch costs a new worker, which takes about this long. It also covers a first launch's loading.
 GRACE_S = 1.0
 REFERENCE = "the reference"
+LONG_COMPILE_S = 4.0
+"""A usual compile takes half a second. One that spills most of its registers can take a minute."""
+_CLEARLY_SLOWER = 1.1
+_USUAL_WARPS = 4
 
 
 class Budget(NamedTuple):
@@ -68,3 +74,33 @@ def compile_overran(rules: Rules, took_s: float) -> Exclusion:
     took_us, budget_us = took_s * 1e6, rules.compile_timeout_s * 1e6
     detail = f"compile ended after {format_time_us(took_us)}, budget {format_time_us(budget_us)}"
     return Exclusion(Verdict.SLOW, Cause.COMPILE_TIMEOUT, detail, took_us=took_us, budget_us=budget_us)
+
+
+def compile_cost(trial: Trial) -> float:
+    """Guesses how long a config takes to compile, from the elements that each warp holds, on a log scale."""
+    if isinstance(trial, PlainCall):
+        return 0.0
+    sizes = {name: value for name, value in trial.items() if isinstance(value, int) and value > 0}
+    tile = math.prod(value for name, value in sizes.items() if not name.startswith("num_"))
+    return math.log2(tile / sizes.get("num_warps", _USUAL_WARPS))
+
+
+def not_worth_waiting_for(config: Trial, timed: Sequence[tuple[Trial, float]]) -> Exclusion | None:
+    """Judges a config whose compile has taken `LONG_COMPILE_S`, by the others and their times in us.
+
+    It is out if it has more elements for each warp than the fastest, and all those that come nearest to it
+    in that respect are clearly slower than the fastest.
+    """
+    if not timed:
+        return None
+    fastest, fastest_us = min(timed, key=lambda each: each[1])
+    costs = [(compile_cost(trial), time_us) for trial, time_us in timed]
+    between = [each for each in costs if compile_cost(fastest) < each[0] <= compile_cost(config)]
+    _, nearest_us = min(between, key=lambda each: (-each[0], each[1]), default=(0, 0))
+    if nearest_us <= _CLEARLY_SLOWER * fastest_us:
+        return None
+    detail = (
+        f"not compiled after {format_time_us(LONG_COMPILE_S * 1e6)}, and the nearest tiles take "
+        f"{nearest_us / fastest_us:.1f} x the fastest's time"
+    )
+    return Exclusion(Verdict.SLOW, Cause.LONG_COMPILE, detail)

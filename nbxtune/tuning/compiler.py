@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import time
 from collections.abc import Iterable
 
 from nbxtune.devices.discovery import DeviceChoice
@@ -72,6 +73,13 @@ class Compiler:
                 break
         if self._error:
             raise self._error
+
+    def held_up_by(self, binaries: Iterable[Binary]) -> set[str]:
+        """Returns the ids of those that are not built, if each of them has been compiling for long."""
+        jobs = {each.id: job for each in binaries if not (job := self._jobs[each.id]).result.done()}
+        long_ago = time.monotonic() - slowness.LONG_COMPILE_S
+        are_long = all(job.started_at is not None and job.started_at < long_ago for job in jobs.values())
+        return set(jobs) if are_long else set()
 
     async def wait_for_news(self, known: int) -> None:
         while len(self.news) <= known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from nbxtune.model.events import CandidateResult, KeyFinished, KeyResult, Work
 from nbxtune.model.spec import KernelSpec, KeySpec
 from nbxtune.model.trials import Built, PlainCall, Survey
 from nbxtune.model.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
+from nbxtune.rules import slowness
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.device_group import DeviceGroup
 from nbxtune.tuning.failures import after_failure
@@ -29,6 +31,9 @@ T = TypeVar("T")
 
 # Bad memory makes every config wrong, and another process can leave room for none.
 _MAYBE_THE_CARD = (Verdict.SCREEN, Verdict.FOOTPRINT)
+_LOOK_EVERY_S = 0.25
+# The turns of the event loop that it takes to hand a card to the next key, and to send that key's task.
+_TURNS_TO_HAND_OVER = 4
 
 
 @dataclass
@@ -44,16 +49,26 @@ class KeyRun:
     Its methods raise ExcludedError if the whole key is out, and CardsRetiredError if no card is left.
     """
 
-    def __init__(self, group: DeviceGroup, spec: KernelSpec, key_spec: KeySpec, position: int) -> None:
+    def __init__(
+        self,
+        group: DeviceGroup,
+        spec: KernelSpec,
+        key_spec: KeySpec,
+        position: int,
+        *,
+        is_budgeted: bool = False,
+    ) -> None:
         self.group, self.key_spec, self.key = group, key_spec, key_spec.key
         self.task = Task(spec.without_grid, key_spec, derived_seed(group.run.options.seed, self.key.identity))
         self._position, self._batches_done = position, 0
+        self._is_budgeted = is_budgeted
         self._card: Card | None = None
         self._usable_cards: list[Card] | None = None
         self._history = KeyHistory()
         self._reported_faults: set[str] = set()
         self._retried: set[tuple[object, ...]] = set()
         self._first_to_need: list[str] = []
+        self._long_compiles: set[str] = set()
         self.guesses: Collection[str] = ()
         """The ids of the configs that `grid: auto` made up. A crash of one is not reported as a fault."""
 
@@ -81,16 +96,20 @@ class KeyRun:
 
         return await self._on_some_card(run_on)
 
-    async def find_winner(self, candidates: Candidates) -> Task:
-        """Sends the task with these candidates, and returns it with a proven winner or with none left."""
+    async def find_winner(self, candidates: Candidates, *, is_patient: bool = True) -> Task:
+        """Sends the task with these candidates, and returns it with a proven winner or with none left.
+
+        Unless `is_patient`, it may leave out a config that is slow to compile and unlikely to win.
+        """
         self.task = self.task.having(candidates)
         while True:
             await self._on_some_card(lambda card: self._send(card, find_winner))
             if not self.task.missing:
-                break
-            await self._compile(all_of_them=True)
-        self._batches_done += 1
-        return self.task
+                return await self._end_batch()
+            if long_compiles := await self._compile(all_of_them=True, is_patient=is_patient):
+                await self._on_some_card(lambda card: self._send(card, explore))
+                self.task = self.task.having(replace(self.task.candidates, dropped=frozenset()))
+                self._stop_waiting_for(long_compiles)
 
     @contextlib.asynccontextmanager
     async def proven_together(self) -> AsyncIterator[Task]:
@@ -111,13 +130,12 @@ class KeyRun:
     async def explore(self, candidates: Candidates) -> Task:
         """Screens and times the candidates that are compiled, and has the others compiled."""
         self.task = self.task.having(candidates)
-        await self._on_some_card(lambda card: self._send(card, explore))
-        self._batches_done += 1
-        return self.task
+        await self._on_some_card(lambda card: self._send(card, explore), is_exploring=True)
+        return await self._end_batch()
 
     async def wait_for_compiles(self) -> None:
         """Waits until enough new binaries are compiled for `explore` to go on."""
-        await self._compile(all_of_them=False)
+        self._stop_waiting_for(await self._compile(all_of_them=False, is_patient=False))
 
     @property
     def built(self) -> Mapping[str, Built]:
@@ -157,15 +175,23 @@ class KeyRun:
         command = reproducing_command(self.group.run.options, self.task.spec, self.key_spec, config)
         return replace(candidate, reproduce=command)
 
-    async def _on_some_card(self, action: Callable[[Card], Awaitable[T]]) -> T:
+    async def _end_batch(self) -> Task:
+        """Lets the next key's task go to the card, before this key works out what to do next."""
+        self._batches_done += 1
+        for _ in range(_TURNS_TO_HAND_OVER):
+            await asyncio.sleep(0)
+        return self.task
+
+    async def _on_some_card(self, action: Callable[[Card], Awaitable[T]], *, is_exploring: bool = False) -> T:
         """Runs the action on a card, and again on another if that card is lost or in doubt."""
         group = self.group
+        # A search waits for compiles, so races and proofs are kept for the time that it leaves the card idle.
+        # But under a budget, every key gets its first batch before any gets a second.
+        can_wait = self._batches_done and self.task.proves and not (is_exploring or self._is_budgeted)
+        priority = bool(can_wait), self._batches_done, self._position
         while True:
             try:
-                # Every key gets its first batch before any gets a second, which matters under a budget.
-                async with group.scheduler.borrow(
-                    (self._batches_done, self._position), self._usable_cards
-                ) as card:
+                async with group.scheduler.borrow(priority, self._usable_cards) as card:
                     self._card = card
                     try:
                         return await action(card)
@@ -219,12 +245,36 @@ class KeyRun:
             self._first_to_need += card.compiler.submit(task.spec, self.task.missing, urgent=is_urgent)
         return True
 
-    async def _compile(self, *, all_of_them: bool) -> None:
-        if self.task.missing and self._card and self._card.compiler:
+    async def _compile(self, *, all_of_them: bool, is_patient: bool) -> set[str]:
+        """Waits for the missing binaries. Unless `is_patient`, returns early with any that take long."""
+        while self.task.missing and self._card and (compiler := self._card.compiler):
             try:
-                await self._card.compiler.wait_for(self.task.missing, all_of_them=all_of_them)
+                async with asyncio.timeout(None if is_patient else _LOOK_EVERY_S):
+                    await compiler.wait_for(self.task.missing, all_of_them=all_of_them)
+            except TimeoutError:
+                if (long_compiles := compiler.held_up_by(self.task.missing)) <= self._long_compiles:
+                    continue
+                self._long_compiles |= long_compiles
+                return long_compiles
             except NoWorkersError as error:
                 self.group.lose(self._card, error)
+            break
+        return set()
+
+    def _stop_waiting_for(self, long_compiles: set[str]) -> None:
+        """Excludes the configs that need these binaries, where the others' times say that they would lose."""
+        candidates = self.task.candidates
+        timed = [
+            (each.trial, min(each.samples_us)) for each in candidates.contenders.values() if each.samples_us
+        ]
+        exclusions = {
+            name: exclusion
+            for name, each in candidates.by_id.items()
+            if long_compiles.intersection(each.binaries) and not each.is_compiled
+            if name not in (candidates.stored, *candidates.defaults)
+            if (exclusion := slowness.not_worth_waiting_for(each.trial, timed))
+        }
+        self.task = self.task.having(candidates.excluding(exclusions))
 
     def _start_again(self, cards: list[Card] | None) -> None:
         """Resets the task for another card. Only the faults that were already reported are kept."""

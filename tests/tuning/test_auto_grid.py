@@ -1,11 +1,14 @@
 """How a sweep treats what `grid: auto` proposes, on a fake card."""
 
+import asyncio
 import itertools
 import math
 
 import pytest
 
+from nbxtune.executor.inline import InlineWorker
 from nbxtune.model.trials import Limits, Survey
+from nbxtune.rules import slowness
 from tests.fake_device import WRONG, Crash, FakeRunner, kernel
 
 
@@ -44,6 +47,32 @@ def test_a_guess_that_crashes_is_no_fault(fake, sweep):
     fake.trouble = trouble
     ran = sweep(blocks(64), blocks(16, 32), k=1)
     assert ran.verdicts() == {16: "fault", 32: "won", 64: "beaten"} and not ran.lines("FAULT")
+
+
+@pytest.fixture
+def slow_to_compile(monkeypatch):
+    """A BLOCK of 4,096 takes a second to compile, which counts as long."""
+    call = InlineWorker.call
+
+    async def slowly(worker, function, /, *args):
+        jobs = (each for each in getattr(function, "args", ()) if getattr(each, "binary", None))
+        await asyncio.sleep(any(job.binary.recipe["BLOCK"] == 4096 for job in jobs))
+        return await call(worker, function, *args)
+
+    monkeypatch.setattr(InlineWorker, "call", slowly)
+    monkeypatch.setattr(slowness, "LONG_COMPILE_S", 0.1)
+
+
+@pytest.mark.usefixtures("slow_to_compile")
+@pytest.mark.parametrize(
+    ("nearest_us", "flags", "verdict"),
+    [(200, (), "slow"), (103, (), "won"), (50, (), "won"), (200, ("--search", "exhaustive"), "won")],
+)
+def test_a_long_compile_is_waited_for_unless_the_nearest_tile_loses(fake, sweep, nearest_us, flags, verdict):
+    fake.times_us = {512: 150, 1024: 100, 2048: nearest_us, 4096: 20}
+    ran = sweep(blocks(512, 1024, 2048, 4096), [], "--jobs", 2, *flags, k=1)
+    assert ran.verdicts()[4096] == verdict
+    assert any("slow to compile" in line for line in ran.lines("SLOW")) == (verdict == "slow")
 
 
 def test_effort_follows_the_share_of_device_time(project, fake, sweep):

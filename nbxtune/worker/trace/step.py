@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from nbxtune.model.trials import Binary, PlainCall, Traced, Trial, Workload
+from nbxtune.model.trials import Binary, Traced, Trial, Workload
 from nbxtune.model.verdicts import ExcludedError, Exclusion, Verdict
+from nbxtune.rules.slowness import compile_cost
 from nbxtune.worker.device_worker import DeviceWorker, timing
 from nbxtune.worker.task import TIMED, Task
-
-_USUAL_WARPS = 4
 
 
 @dataclass
@@ -37,14 +35,13 @@ def require_binaries(worker: DeviceWorker, task: Task) -> Task:
         return task
     workload = task.workload("race")
     needs = find_needs(worker, task, workload, TIMED, new)
-    ready = {
+    traced = {
         name: task.candidates[name]._replace(
-            is_compiled=True, binaries=each.binaries, exclusion=each.exclusion
+            is_compiled=not each.missing, binaries=each.binaries, exclusion=each.exclusion
         )
         for name, each in needs.items()
-        if not each.missing
     }
-    task = waiting_for(task.having(task.candidates.replacing(ready)), needs.values())
+    task = waiting_for(task.having(task.candidates.replacing(traced)), needs.values())
     finish_tracing(worker, task, TIMED)
     if task.missing:
         worker.to_warm_up.setdefault(task.spec.name, (workload, task.candidates[new[0]].trial))
@@ -101,7 +98,7 @@ def trace_for_plan(
 
 def _binaries_of(worker: DeviceWorker, trial: Trial, names: Iterable[str]) -> list[Binary]:
     """Says how to compile each of a trial's binaries that the compile pool has not been given."""
-    cost = _compile_cost(trial)
+    cost = compile_cost(trial)
     known: Mapping[str, object] = worker.compiled
     found = (Binary(name) if name in known else worker.runner.binary(name) for name in names)
     return [replace(binary, cost=cost) for binary in found if binary]
@@ -116,13 +113,4 @@ def needs_of(worker: DeviceWorker, trial: Trial, traced: Traced) -> Needs:
     if not (unbuilt := [name for name, built in builds.items() if built is None]):
         return Needs(binaries=traced.binaries)
     worker.to_preload.update(traced.binaries)
-    return Needs(tuple(_binaries_of(worker, trial, unbuilt)))
-
-
-def _compile_cost(trial: Trial) -> float:
-    """Guesses how long a config takes to compile, from the elements that each warp holds, on a log scale."""
-    if isinstance(trial, PlainCall):
-        return 0.0
-    sizes = {name: value for name, value in trial.items() if isinstance(value, int) and value > 0}
-    tile = math.prod(value for name, value in sizes.items() if not name.startswith("num_"))
-    return math.log2(tile) - math.log2(sizes.get("num_warps", _USUAL_WARPS))
+    return Needs(tuple(_binaries_of(worker, trial, unbuilt)), binaries=traced.binaries)
