@@ -72,6 +72,11 @@ class Workload:
     problem: Problem
     seed: int
 
+    @property
+    def identity(self) -> object:
+        """A value that tells a run's workloads apart. Seeds differ between keys, sizes and purposes."""
+        return self.seed, repr(self.problem.shape)
+
 
 @dataclass(frozen=True)
 class KernelSource:

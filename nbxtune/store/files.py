@@ -92,11 +92,11 @@ def version_of(path: str | Path) -> object:
     """Returns a stamp that differs once the file or folder has changed."""
     try:
         status = os.stat(path)
+        # A second change within one tick of the file system's clock would leave the same times.
+        if time.time_ns() - status.st_ctime_ns < _COARSEST_CLOCK_NS:
+            return sorted(os.listdir(path)) if os.path.isdir(path) else Path(path).read_bytes()
     except OSError:
         return None
-    # A second change within one tick of the file system's clock would leave the same times.
-    if time.time_ns() - status.st_ctime_ns < _COARSEST_CLOCK_NS:
-        return object()
     # `cp -p` and rsync set the time of modification, but cannot set ctime.
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

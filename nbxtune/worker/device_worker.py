@@ -12,7 +12,7 @@ from nbxtune.devices.discovery import DeviceChoice
 from nbxtune.executor.interface import WorkerContext
 from nbxtune.model.errors import CampaignError
 from nbxtune.model.spec import KernelSpec
-from nbxtune.model.trials import Built, DeviceInfo, KernelFacts, Survey, Trial, Workload
+from nbxtune.model.trials import Built, DeviceInfo, KernelFacts, Survey, Traced, Trial, Workload
 from nbxtune.model.verdicts import Exclusion
 from nbxtune.worker.activity import Activity, Note
 from nbxtune.worker.runner import Runner
@@ -52,6 +52,8 @@ class DeviceWorker:
         self.runner = open_runner(choice, self.activity)
         self.compiled: dict[str, Built | None] = {}
         """The binaries that this node's compile pool has been given, with None for those not yet built."""
+        self.waiting_traces: dict[object, dict[str, Traced]] = {}
+        """For each workload that waits for binaries, its trials' traces, to be used when it comes back."""
         self.to_preload: set[str] = set()
         self.to_warm_up: dict[str, tuple[Workload, Trial] | None] = {}
         """The warm-up that each kernel is waiting for, or None once it has had one."""

@@ -34,20 +34,20 @@ class KeptInputs:
         self._kept: dict[object, Kept] = {}
 
     def get(self, workload: Workload) -> Kept | None:
-        return self._kept.get(_identity(workload))
+        return self._kept.get(workload.identity)
 
     def want(self, workload: Workload) -> None:
         """Makes this the one workload that `offer` takes."""
-        self._wanted = _identity(workload)
+        self._wanted = workload.identity
 
     def offer(self, workload: Workload, dry: DryRuns, needed_bytes: int) -> None:
         left_bytes = self._room_bytes - sum(each.needed_bytes for each in self._kept.values())
         fits = 0 < needed_bytes <= min(left_bytes, _SHARE_FOR_ONE * self._room_bytes)
-        if fits and _identity(workload) == self._wanted:
+        if fits and workload.identity == self._wanted:
             self._kept.setdefault(self._wanted, Kept(dry, needed_bytes))
 
     def release(self, workload: Workload) -> None:
-        self._kept.pop(_identity(workload), None)
+        self._kept.pop(workload.identity, None)
 
     def clear(self) -> None:
         self._kept.clear()
@@ -59,7 +59,3 @@ class KeptInputs:
         self._room_bytes, before = 0, self._device.available_bytes() or 0
         self.clear()
         return max(0, (self._device.available_bytes() or 0) - before)
-
-
-def _identity(workload: Workload) -> object:
-    return workload.seed, repr(workload.problem.shape)

@@ -135,7 +135,7 @@ class DirectLaunch:
             return None
         kept = path.constant(binary)
         conditions = [
-            f"{path.constant(jit)}.device_caches[{self._device}][0].get({key!r}) is {kept}",
+            f"{path.constant(jit)}.device_caches[{self._device}][0].get({path.for_test(key)}) is {kept}",
             f"{kept}._run is {path.constant(binary.run)}",
         ]
         for (name, _), (value, scope) in jit.used_global_vals.items():

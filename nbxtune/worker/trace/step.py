@@ -11,6 +11,8 @@ from nbxtune.rules.slowness import compile_cost
 from nbxtune.worker.device_worker import DeviceWorker, timing
 from nbxtune.worker.task import TIMED, Task
 
+_MOST_WAITING = 256
+
 
 @dataclass
 class NotCompiledError(Exception):
@@ -59,17 +61,26 @@ def find_needs(
         for name in needs
         if task.untraced.isdisjoint([(name, size), ("", size)])
     }
+    earlier = worker.waiting_traces.pop(workload.identity, {})
+    traces = {name: earlier[name] for name in trials if name in earlier}
     worker.activity.begin("trace", size=size)
     try:
         with timing(task, "trace"):
-            traces = worker.runner.trace(workload, trials) if trials else {}
+            if new := {name: trial for name, trial in trials.items() if name not in traces}:
+                traces |= worker.runner.trace(workload, new)
     except ExcludedError as error:
         if error.exclusion.verdict != Verdict.FOOTPRINT:
             raise
         return dict.fromkeys(needs, Needs(exclusion=error.exclusion))
     if size == TIMED and traces:
         task.readings.data_bytes = task.readings.data_bytes or next(iter(traces.values())).data_bytes
-    return needs | {name: needs_of(worker, trials[name], traced) for name, traced in traces.items()}
+    needs |= {name: needs_of(worker, trials[name], traced) for name, traced in traces.items()}
+    if any(each.missing for each in needs.values()):
+        # A key may come back to another card, and leave its traces here.
+        if len(worker.waiting_traces) >= _MOST_WAITING:
+            del worker.waiting_traces[next(iter(worker.waiting_traces))]
+        worker.waiting_traces[workload.identity] = traces
+    return needs
 
 
 def waiting_for(task: Task, needs: Iterable[Needs]) -> Task:
