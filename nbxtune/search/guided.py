@@ -29,8 +29,11 @@ _ALL_TIMED_FROM, _WORTH_TIMING = 100, 1e-5
 # A few configs more are much of a small space, so there a compile must promise more: (this / size) cubed.
 _SMALL_SPACE, _WORTH_COMPILING_IN_ANY = 20, 1e-2
 _FEWEST_FIRST_CONFIGS = 8
-# Where many configs tie, the model never becomes sure. It then ends at a third of the space, within these.
+# Where many configs tie, the model never becomes sure. The limit is a third of the space, within these.
 _LOWEST_LIMIT, _HIGHEST_LIMIT = 100, 500
+# As shares of that limit, which keys have in common. The model stops first, so that it cannot leave a key
+# unable to try the configs next to its fastest.
+_MODEL_UP_TO, _NEIGHBOURS_UP_TO = 0.8, 1.25
 # The neighbours of this many of the fastest configs are considered, even in a space that is not listed.
 _LEADERS = 3
 # The nearest are tried whatever the model expects, if their leader is this close to the fastest.
@@ -130,7 +133,7 @@ class GuidedSearch(Search):
         names = list(self._rows)
         while self._room(wanted) > 0 and weights.any():
             scores = np.maximum(model.expected_gain(), 1e-12) * weights
-            if fastest and (scores.max() < self._least_gain or self._left_to_limit <= 0):
+            if fastest and (scores.max() < self._least_gain or self._left_of_limit(_MODEL_UP_TO) <= 0):
                 break
             row = int(scores.argmax())
             model.expect_time_of(row)
@@ -152,7 +155,7 @@ class GuidedSearch(Search):
             for name, config in self._space.neighbours(self._configs[leader], 1).items()
             if name not in self._results and fits[self._rows[name]]
         }
-        wanted = list(near)[: max(0, self._left_to_limit)]
+        wanted = list(near)[: max(0, self._left_of_limit(_NEIGHBOURS_UP_TO))]
         self._own.update(wanted)
         self._shared.configs |= {name: near[name] for name in wanted}
         return wanted
@@ -170,10 +173,9 @@ class GuidedSearch(Search):
         for_this_size = (_SMALL_SPACE / len(self._space.configs)) ** 3
         return min(max(for_this_size, _WORTH_COMPILING), _WORTH_COMPILING_IN_ANY)
 
-    @property
-    def _left_to_limit(self) -> int:
+    def _left_of_limit(self, share: float) -> int:
         limit = min(max(_LOWEST_LIMIT, len(self._space.configs) // 3), _HIGHEST_LIMIT)
-        return limit - len(self._shared.configs.keys() & self._rows.keys())
+        return round(share * limit) - len(self._shared.configs.keys() & self._rows.keys())
 
     def _fastest(self) -> list[str]:
         times_us = {name: each.time_us for name, each in self._results.items() if each.time_us is not None}
