@@ -4,7 +4,8 @@
 
 It needs a card and flash-linear-attention. The targets: 99% of the launches hit, no kernel takes over 2% more
 device time, and after `run --record` and `sweep` a new batch size has no miss. Each side starts with an empty
-Triton cache. --side-by-side runs programs at once, which saves time and disturbs them.
+Triton cache. --side-by-side runs the programs at once, which saves time. Their benchmarks then take turns on
+the card, and a program's waits for its turn are left out of its time.
 """
 
 import argparse
@@ -61,8 +62,8 @@ class Side:
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.process = subprocess.Popen([*command, "--profile"], **pipes, **self.options)
-        result = next((line for line in self.process.stdout if line.startswith("{")), "failed")
-        self.seconds = time.perf_counter() - began
+        result = next((line for line in self.process.stdout if line.startswith("{")), "{}")
+        self.seconds = time.perf_counter() - began - json.loads(result).get("waited_s", 0)
         say(f"{self.folder.name}: {result.strip()} after {self.seconds:.1f} s")
 
     def profile(self):
@@ -88,7 +89,8 @@ def compare(plain, served):
 
 def measure(options, folder):
     def program(steps, seed, batch):
-        return sys.executable, str(options.program.resolve()), *map(str, (steps, seed, batch, options.layers))
+        arguments = steps, seed, batch, options.layers, *["--in-turns"] * options.side_by_side
+        return sys.executable, str(options.program.resolve()), *map(str, arguments)
 
     plain, served = Side(folder / "plain"), Side(folder / "served")
     new_steps, budget = (

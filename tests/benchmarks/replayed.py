@@ -47,7 +47,7 @@ def main(files, search):
         share = statistics.fmean(share for _, share in runs)
         regret = statistics.geometric_mean(each for regrets, _ in runs for each in regrets)
         worst = [max(regrets) for regrets, _ in runs]
-        print(f"{file.name:20}{share:9.0%}{regret:8.4f}  {statistics.median(worst):.3f}, {max(worst):.3f}")
+        print(f"{file.name:20}{share:9.1%}{regret:8.4f}  {statistics.median(worst):.3f}, {max(worst):.3f}")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
     python tests/benchmarks/two_versions.py OTHER_CHECKOUT BENCHMARK...
 
 A benchmark is `reference`, `key` (one more key of the reference sweep, with its binaries compiled), `retnet`
-(`tune` on that training step), or a campaign's file. It prints the wall time, the peak memory of the command
-and of its largest worker, and how fast this checkout's winners are beside the other's, by their stored times.
+(`tune` on that training step), or a campaign's file. It prints the wall time, the peak memory of the command,
+of its largest worker and of the card, and how fast this checkout's winners are beside the other's, by their
+stored times.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pynvml
 import reference
 
 COPIES = 5
@@ -28,13 +30,16 @@ class Run(NamedTuple):
     seconds: float
     command_gb: float
     worker_gb: float
+    card_gb: float
     times_us: dict
 
 
 def peak_memory_gb(process):
-    """Waits for the process. Returns its peak, and that of the largest process that nbxtune forked for it."""
-    command = worker = 0
+    """Waits for the process. Returns its peak, that of its largest worker, and that of the first card."""
+    pynvml.nvmlInit()
+    handle, command, worker, card = pynvml.nvmlDeviceGetHandleByIndex(0), 0, 0, 0
     while process.poll() is None:
+        card = max(card, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
         with contextlib.suppress(psutil.Error):
             command = max(command, process.memory_info().rss)
             forks = (
@@ -42,7 +47,7 @@ def peak_memory_gb(process):
             )
             worker = max(worker, *(each.memory_info().rss for each in forks), 0)
         time.sleep(0.1)
-    return command / 1e9, worker / 1e9
+    return command / 1e9, worker / 1e9, card / 1e9
 
 
 def run(checkout, folder, *arguments):
@@ -94,7 +99,7 @@ def main(other, benchmarks):
         for side, checkout in {"this": reference.HERE.parents[1], "other": other}.items():
             with tempfile.TemporaryDirectory() as scratch:
                 runs[side] = each = measure(benchmark, checkout, Path(scratch))
-            memory = f"command {each.command_gb:.2f} GB, worker {each.worker_gb:.2f} GB"
+            memory = "command {:.2f} GB, worker {:.2f} GB, card {:.1f} GB".format(*each[1:4])
             print(f"{benchmark}, {side}: {each.seconds:.3g} s, {memory}", flush=True)
         ours, theirs = runs.values()
         print(f"{benchmark}: tuned {theirs.seconds / ours.seconds:.2f}x as fast")

@@ -221,3 +221,24 @@ print(json.dumps([launch[-1][0] for launch in card.launches[-4:]]))
 
 def test_only_a_tensor_on_the_current_card_is_passed_as_an_address_that_triton_does_not_check(project):
     assert run(project, OTHER_CARD).json == [True, False, True, False]
+
+
+JUST_WRITTEN = """
+from nbxtune.devices import discovery
+from nbxtune.guards.stored_winners import StoredWinners
+from pathlib import Path
+
+kernel, servers, found = new_kernel(), counted(Server, "__init__"), []
+note = StoredWinners(Path("fresh"), Server.device_of(kernel), discovery.triton_version()).folder / "note"
+note.parent.mkdir(parents=True)
+for text in "aaabb":
+    note.write_text(text)
+    with nbxtune.serve(store="fresh"):
+        kernel[(1,)](x, 64)
+    found.append(len(servers))
+print(json.dumps(found))
+"""
+
+
+def test_serving_starts_afresh_on_a_store_that_was_just_written_only_if_its_content_is_new(project):
+    assert run(project, JUST_WRITTEN).json == [1, 1, 1, 2, 2]
