@@ -19,8 +19,10 @@ from nbxtune.model.units import format_size
 
 LARGEST_WHOLE_BYTES = 64_000_000
 MOST_BYTES = 2_000_000_000
-# A tensor is kept whole only if it fits this often in what is left, so the last launches get their share.
-_SHARES = 32
+# The first tensor is kept whole if it fits this often in the limit, less the reserve.
+_SHARES = 24
+# This much of the limit is spent only in the smallest portions, so that a program's last launches have room.
+_RESERVE = 0.25
 _LEAST_WHOLE_BYTES = 64_000
 _EVEN_SLICES = 16
 _SLICES_IN_WHOLE = 64
@@ -90,10 +92,7 @@ class Keeper:
         kept = KeptTensor(view, summary)
         if summary.is_constant or view.elements <= _FEW_ELEMENTS:
             return replace(kept, pattern=_hex(tensor, 1 if summary.is_constant else view.elements))
-        limit = min(LARGEST_WHOLE_BYTES, max(self._left // _SHARES, _LEAST_WHOLE_BYTES))
-        if tensor.dtype in (torch.int32, torch.int64):
-            # These may be indices, which mean less in slices.
-            limit = max(limit, min(LARGEST_WHOLE_BYTES, self._left // 2))
+        limit = self._portion(tensor.dtype)
         in_a_slice = limit // _SLICES_IN_WHOLE // tensor.itemsize
         slices = _slices(view, in_a_slice, _peak(tensor)) if tensor.nbytes > limit else ()
         content = (
@@ -106,6 +105,15 @@ class Keeper:
         return replace(
             kept, file=file, size=on_host.nbytes, slices=slices, spread=_spread(summary, tensor.dtype)
         )
+
+    def _portion(self, dtype: torch.dtype) -> int:
+        """Returns how many bytes the next tensor may take."""
+        usable = (1 - _RESERVE) * self._most
+        spare = max(self._left - _RESERVE * self._most, 0)
+        # Integers may be indices, which mean less in slices. For the rest, a fixed share of what is spare
+        # would shrink exponentially.
+        share = 1 / 2 if dtype in (torch.int32, torch.int64) else spare / (_SHARES * usable or 1)
+        return min(LARGEST_WHOLE_BYTES, max(int(share * spare), _LEAST_WHOLE_BYTES))
 
 
 def view_of(storage: str, dtype: str, offset: int, shape: list[int], strides: list[int]) -> View:

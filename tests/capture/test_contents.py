@@ -75,6 +75,16 @@ def test_above_the_cap_there_are_real_rows_with_the_largest_value_and_every_nan(
     assert torch.isin(back[:1000, -1], given[:, -1]).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_the_first_launches_leave_room_for_hundreds_more(tmp_path, dtype):
+    keeper, tensor = Keeper(tmp_path, 50_000_000), torch.arange(100_000).to(dtype)
+    view = view_of("x", str(dtype).removeprefix("torch."), 0, [len(tensor)], [1])
+    for number in range(700):
+        keeper.keep(f"launch{number}", {view: Given((tensor + number).untyped_storage(), True)})
+    first, last = (Contents.read(tmp_path, f"launch{number}").takes[0].tensors[0] for number in (0, 699))
+    assert not first.slices and last.slices and kept_bytes(tmp_path) <= 50_000_000
+
+
 def test_floats_are_drawn_for_the_race_and_an_outputs_old_values_are_not_kept(tmp_path, device):
     gates = -2 - torch.rand(1000, device=device)
     keep(Keeper(tmp_path, 10**9), gates)
