@@ -10,6 +10,7 @@ from nbxtune.campaign.load import load_campaigns
 from nbxtune.capture import tensor_cache
 from nbxtune.capture.destination import Saved
 from nbxtune.capture.seen_launches import SeenLaunch
+from nbxtune.guards.fallbacks import fallbacks
 from nbxtune.guards.terms.base import HOW_TO_SERVE_IT, KnownSizes
 from nbxtune.guards.terms.sizes import ExactSizes, InRanges, Multiples
 from nbxtune.model.events import KeyResult, Outcome, RunResult
@@ -58,6 +59,7 @@ def _of_kernel(keys: Sequence[tuple[Launches, KeyResult, Entry | None]]) -> Kern
     before_us = after_us = 0.0
     misses: Counter[str] = Counter()
     statuses = []
+    with_fallback = {each.key for each in fallbacks([entry for *_, entry in keys if entry], (), ())}
     for seen, result, entry in keys:
         if not (entry and entry.is_served):
             statuses.append("dropped" if entry and entry.status == "revoked" else str(result.outcome))
@@ -71,7 +73,9 @@ def _of_kernel(keys: Sequence[tuple[Launches, KeyResult, Entry | None]]) -> Kern
         # An empty config is the program's own launch, so its two times differ only by noise.
         own_us = ((entry.config and entry.timing.default_us) or entry.time_us) - overhead_us
         for launch, calls in seen:
-            if why := _why_not_served(entry, launch):
+            # A launch that gets the best config of the kernel's own list in the winner's place is a hit.
+            falls_back = launch.family and entry.key in with_fallback and not entry.proof.covers.lookup_only
+            if (why := _why_not_served(entry, launch)) and not falls_back:
                 misses[f"{result.key.label}: {why}"] += calls
             before_us += calls * own_us
             sizes = launch.integers | launch.key

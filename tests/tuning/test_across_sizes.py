@@ -115,3 +115,34 @@ def test_a_winner_is_timed_at_sizes_of_its_bucket_that_no_launch_had(project):
     ran = project.run("run", "--", sys.executable, "app.py", 4096, 3000)
     at_4096, at_3000 = ran.out.split()
     assert at_4096 != "4" == at_3000 and "2 hits, 0 misses" in ran.err
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("blocks", "would_miss"), [((16, 32), False), ((16,), True)])
+def test_tune_predicts_no_miss_where_the_kernels_own_list_steps_in(project, blocks, would_miss):
+    project.write(
+        "app.py",
+        f"""
+        import library, torch, triton, triton.language as tl
+
+        configs = [triton.Config({{"BLOCK": each}}) for each in {blocks}]
+
+        @triton.autotune(configs, key=[], do_bench=library.no_benchmark)
+        @triton.jit
+        def kernel(x, out, n, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(out + at, tl.load(x + at, mask=at < n), mask=at < n)
+
+        for n in (50, 100):
+            x = torch.randn(n, device=library.DEVICE)
+            kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, torch.empty_like(x), n)
+        """,
+    )
+    outside_the_proof = (
+        "from nbxtune.capture import gains; gains._why_not_served = lambda *_: 'n is unproven'\n"
+        "from nbxtune.__main__ import main; main()"
+    )
+    tuned = project.run(
+        "tune", "--", sys.executable, "app.py", command=[sys.executable, "-c", outside_the_proof]
+    )
+    assert ("would miss" in tuned.out) == would_miss
