@@ -17,7 +17,8 @@ GRACE_S = 1.0
 REFERENCE = "the reference"
 LONG_COMPILE_S = 4.0
 """A usual compile takes half a second. One that spills most of its registers can take a minute."""
-_CLEARLY_SLOWER = 1.1
+# Tiles that spill take over 20 times as long. A mild slowdown says nothing about the next larger tile.
+_SPILLING_RATIO = 5
 _USUAL_WARPS = 4
 
 
@@ -86,10 +87,10 @@ def compile_cost(trial: Trial) -> float:
 
 
 def not_worth_waiting_for(config: Trial, timed: Sequence[tuple[Trial, float]]) -> Exclusion | None:
-    """Judges a config whose compile has taken `LONG_COMPILE_S`, by the others and their times in us.
+    """Returns why to stop waiting for a config's long compile, or None to go on waiting.
 
-    It is out if it has more elements for each warp than the fastest, and all those that come nearest to it
-    in that respect are clearly slower than the fastest.
+    `timed` has the other configs with their times in us. The config is out if it gives each warp more
+    elements than the fastest does, and the largest tiles up to its own size are all many times slower.
     """
     if not timed:
         return None
@@ -97,7 +98,7 @@ def not_worth_waiting_for(config: Trial, timed: Sequence[tuple[Trial, float]]) -
     costs = [(compile_cost(trial), time_us) for trial, time_us in timed]
     between = [each for each in costs if compile_cost(fastest) < each[0] <= compile_cost(config)]
     _, nearest_us = min(between, key=lambda each: (-each[0], each[1]), default=(0, 0))
-    if nearest_us <= _CLEARLY_SLOWER * fastest_us:
+    if nearest_us <= _SPILLING_RATIO * fastest_us:
         return None
     detail = (
         f"not compiled after {format_time_us(LONG_COMPILE_S * 1e6)}, and the nearest tiles take "

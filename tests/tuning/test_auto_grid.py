@@ -66,9 +66,15 @@ def slow_to_compile(monkeypatch):
 @pytest.mark.usefixtures("slow_to_compile")
 @pytest.mark.parametrize(
     ("nearest_us", "flags", "verdict"),
-    [(200, (), "slow"), (103, (), "won"), (50, (), "won"), (200, ("--search", "exhaustive"), "won")],
+    [
+        (800, (), "slow"),
+        (300, (), "won"),
+        (103, (), "won"),
+        (50, (), "won"),
+        (800, ("--search", "exhaustive"), "won"),
+    ],
 )
-def test_a_long_compile_is_waited_for_unless_the_nearest_tile_loses(fake, sweep, nearest_us, flags, verdict):
+def test_a_long_compile_is_waited_for_unless_the_nearest_tile_spills(fake, sweep, nearest_us, flags, verdict):
     fake.times_us = {512: 150, 1024: 100, 2048: nearest_us, 4096: 20}
     ran = sweep(blocks(512, 1024, 2048, 4096), [], "--jobs", 2, *flags, k=1)
     assert ran.verdicts()[4096] == verdict
