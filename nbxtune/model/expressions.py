@@ -159,10 +159,6 @@ class _AsPython(ast.NodeTransformer):
         if node.func.id == "cdiv":
             top, bottom = (ast.unparse(self.visit(each)) for each in node.args)
             return _parsed(f"-(-({top}) // ({bottom}))")
-        if node.func.id == "min" and len(node.args) == 2 and ast.unparse(node).count("(") == 1:
-            # Python's own takes several times as long.
-            first, second = (ast.unparse(self.visit(each)) for each in node.args)
-            return _parsed(f"({second}) if ({second}) < ({first}) else ({first})")
         return self._call(_FUNCTIONS[node.func.id][0], node.args)
 
     def _call(self, function: Callable[..., Any], arguments: list[ast.expr]) -> ast.expr:

@@ -37,7 +37,9 @@ async def race_own_configs(run: KeyRun, survey: Survey, space: SearchSpace) -> N
     own = {name: config for config in survey.own_configs if (name := mark(config)) in space.configs}
     run.guesses = set(map(mark, survey.guessed)) - own.keys()
     run.task = replace(before, proves=False)
-    task = await run.find_winner(before.candidates.adding(own), is_patient=before.spec.search == "exhaustive")
+    task = await run.find_winner(
+        before.candidates.adding(own), may_give_up=before.spec.search != "exhaustive"
+    )
     candidates, default = task.candidates, before.candidates.default
     if task.spec.default is None:
         default = next((name for name in candidates.ranking if name in own), default)

@@ -74,8 +74,8 @@ class Compiler:
         if self._error:
             raise self._error
 
-    def held_up_by(self, binaries: Iterable[Binary]) -> set[str]:
-        """Returns the ids of those that are not built, if each of them has been compiling for long."""
+    def long_compiles_among(self, binaries: Iterable[Binary]) -> set[str]:
+        """Returns the ids of the unbuilt binaries if all have been compiling for long, and else none."""
         jobs = {each.id: job for each in binaries if not (job := self._jobs[each.id]).result.done()}
         long_ago = time.monotonic() - slowness.LONG_COMPILE_S
         are_long = all(job.started_at is not None and job.started_at < long_ago for job in jobs.values())

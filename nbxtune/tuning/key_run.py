@@ -16,11 +16,11 @@ from nbxtune.model.events import CandidateResult, KeyFinished, KeyResult, Work
 from nbxtune.model.spec import KernelSpec, KeySpec
 from nbxtune.model.trials import Built, PlainCall, Survey
 from nbxtune.model.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
-from nbxtune.rules import slowness
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.device_group import DeviceGroup
 from nbxtune.tuning.failures import after_failure
 from nbxtune.tuning.health import Failure, KeyHistory
+from nbxtune.tuning.long_compiles import LongCompiles
 from nbxtune.tuning.scheduler import CardsRetiredError
 from nbxtune.tuning.selection import reproducing_command
 from nbxtune.worker.device_worker import CallFailedError, DeviceWorker
@@ -31,7 +31,6 @@ T = TypeVar("T")
 
 # Bad memory makes every config wrong, and another process can leave room for none.
 _MAYBE_THE_CARD = (Verdict.SCREEN, Verdict.FOOTPRINT)
-_LOOK_EVERY_S = 0.25
 # The turns of the event loop that it takes to hand a card to the next key, and to send that key's task.
 _TURNS_TO_HAND_OVER = 4
 
@@ -49,26 +48,17 @@ class KeyRun:
     Its methods raise ExcludedError if the whole key is out, and CardsRetiredError if no card is left.
     """
 
-    def __init__(
-        self,
-        group: DeviceGroup,
-        spec: KernelSpec,
-        key_spec: KeySpec,
-        position: int,
-        *,
-        is_budgeted: bool = False,
-    ) -> None:
+    def __init__(self, group: DeviceGroup, spec: KernelSpec, key_spec: KeySpec, position: int) -> None:
         self.group, self.key_spec, self.key = group, key_spec, key_spec.key
         self.task = Task(spec.without_grid, key_spec, derived_seed(group.run.options.seed, self.key.identity))
         self._position, self._batches_done = position, 0
-        self._is_budgeted = is_budgeted
         self._card: Card | None = None
         self._usable_cards: list[Card] | None = None
         self._history = KeyHistory()
         self._reported_faults: set[str] = set()
         self._retried: set[tuple[object, ...]] = set()
         self._first_to_need: list[str] = []
-        self._long_compiles: set[str] = set()
+        self._long_compiles = LongCompiles()
         self.guesses: Collection[str] = ()
         """The ids of the configs that `grid: auto` made up. A crash of one is not reported as a fault."""
 
@@ -96,20 +86,21 @@ class KeyRun:
 
         return await self._on_some_card(run_on)
 
-    async def find_winner(self, candidates: Candidates, *, is_patient: bool = True) -> Task:
+    async def find_winner(self, candidates: Candidates, *, may_give_up: bool = False) -> Task:
         """Sends the task with these candidates, and returns it with a proven winner or with none left.
 
-        Unless `is_patient`, it may leave out a config that is slow to compile and unlikely to win.
+        With `may_give_up`, it stops waiting for a config that is slow to compile and unlikely to win.
         """
         self.task = self.task.having(candidates)
         while True:
             await self._on_some_card(lambda card: self._send(card, find_winner))
             if not self.task.missing:
                 return await self._end_batch()
-            if long_compiles := await self._compile(all_of_them=True, is_patient=is_patient):
+            if await self._compile(all_of_them=True, may_give_up=may_give_up):
+                # The decision needs the times of the configs that are compiled.
                 await self._on_some_card(lambda card: self._send(card, explore))
-                self.task = self.task.having(replace(self.task.candidates, dropped=frozenset()))
-                self._stop_waiting_for(long_compiles)
+                candidates = replace(self.task.candidates, dropped=frozenset())
+                self.task = self.task.having(self._long_compiles.excluding_hopeless(candidates))
 
     @contextlib.asynccontextmanager
     async def proven_together(self) -> AsyncIterator[Task]:
@@ -135,7 +126,8 @@ class KeyRun:
 
     async def wait_for_compiles(self) -> None:
         """Waits until enough new binaries are compiled for `explore` to go on."""
-        self._stop_waiting_for(await self._compile(all_of_them=False, is_patient=False))
+        if await self._compile(all_of_them=False, may_give_up=True):
+            self.task = self.task.having(self._long_compiles.excluding_hopeless(self.task.candidates))
 
     @property
     def built(self) -> Mapping[str, Built]:
@@ -185,10 +177,10 @@ class KeyRun:
     async def _on_some_card(self, action: Callable[[Card], Awaitable[T]], *, is_exploring: bool = False) -> T:
         """Runs the action on a card, and again on another if that card is lost or in doubt."""
         group = self.group
-        # A search waits for compiles, so races and proofs are kept for the time that it leaves the card idle.
+        # Search rounds go first, since they start compiles. Final races and proofs run while those compile.
         # But under a budget, every key gets its first batch before any gets a second.
-        can_wait = self._batches_done and self.task.proves and not (is_exploring or self._is_budgeted)
-        priority = bool(can_wait), self._batches_done, self._position
+        is_final = self._batches_done > 0 and self.task.proves and not is_exploring
+        priority = is_final and group.run.options.budget_s is None, self._batches_done, self._position
         while True:
             try:
                 async with group.scheduler.borrow(priority, self._usable_cards) as card:
@@ -245,36 +237,16 @@ class KeyRun:
             self._first_to_need += card.compiler.submit(task.spec, self.task.missing, urgent=is_urgent)
         return True
 
-    async def _compile(self, *, all_of_them: bool, is_patient: bool) -> set[str]:
-        """Waits for the missing binaries. Unless `is_patient`, returns early with any that take long."""
-        while self.task.missing and self._card and (compiler := self._card.compiler):
+    async def _compile(self, *, all_of_them: bool, may_give_up: bool) -> bool:
+        """Waits for the missing binaries. With `may_give_up`, returns True if only long compiles are left."""
+        if (missing := self.task.missing) and self._card and (compiler := self._card.compiler):
             try:
-                async with asyncio.timeout(None if is_patient else _LOOK_EVERY_S):
-                    await compiler.wait_for(self.task.missing, all_of_them=all_of_them)
-            except TimeoutError:
-                if (long_compiles := compiler.held_up_by(self.task.missing)) <= self._long_compiles:
-                    continue
-                self._long_compiles |= long_compiles
-                return long_compiles
+                if may_give_up:
+                    return await self._long_compiles.wait_for(compiler, missing, all_of_them=all_of_them)
+                await compiler.wait_for(missing, all_of_them=all_of_them)
             except NoWorkersError as error:
                 self.group.lose(self._card, error)
-            break
-        return set()
-
-    def _stop_waiting_for(self, long_compiles: set[str]) -> None:
-        """Excludes the configs that need these binaries, where the others' times say that they would lose."""
-        candidates = self.task.candidates
-        timed = [
-            (each.trial, min(each.samples_us)) for each in candidates.contenders.values() if each.samples_us
-        ]
-        exclusions = {
-            name: exclusion
-            for name, each in candidates.by_id.items()
-            if long_compiles.intersection(each.binaries) and not each.is_compiled
-            if name not in (candidates.stored, *candidates.defaults)
-            if (exclusion := slowness.not_worth_waiting_for(each.trial, timed))
-        }
-        self.task = self.task.having(candidates.excluding(exclusions))
+        return False
 
     def _start_again(self, cards: list[Card] | None) -> None:
         """Resets the task for another card. Only the faults that were already reported are kept."""

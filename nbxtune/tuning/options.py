@@ -27,6 +27,7 @@ class RunOptions:
     jobs: int | None = None
     shard: Shard | None = None
     ray: str | None = None
+    budget_s: float | None = None
     seed: int = field(default_factory=lambda: random.SystemRandom().randrange(2**31))
     began: float = field(default_factory=time.monotonic)
 
@@ -42,7 +43,6 @@ class RunOptions:
 @dataclass(frozen=True)
 class SweepOptions(RunOptions):
     fresh: bool = False
-    budget_s: float | None = None
     search: SearchName | None = None
     config: Config | None = None
     same_bits: bool = False

@@ -156,9 +156,7 @@ class Sweep:
 
     async def _tune_on(self, group: DeviceGroup, kernels: _Described, *, proves: bool) -> None:
         async def tune(position: int, kernel: SweptKernel, key_spec: KeySpec) -> None:
-            run = KeyRun(
-                group, kernel.spec, key_spec, position, is_budgeted=self._options.budget_s is not None
-            )
+            run = KeyRun(group, kernel.spec, key_spec, position)
             run.task = replace(run.task, proves=proves)
             self._unfinished[tuning := KeyTuning(kernel, run, self._updates(group))] = None
             await tuning.tune()

@@ -287,8 +287,7 @@ class TritonRunner(Runner):
         for live in self._held:
             if live.workload is workload:
                 return live
-        # Seeds differ between keys, sizes and purposes.
-        if self._live is None or self._live.workload.seed != workload.seed:
+        if self._live is None or self._live.workload.identity != workload.identity:
             self._free_memory()
             code, kept = self._load(workload.spec), self._kept.get(workload)
             self._live = (kept and kept.live) or LiveRuns(
