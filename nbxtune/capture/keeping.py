@@ -21,7 +21,7 @@ LARGEST_WHOLE_BYTES = 64_000_000
 MOST_BYTES = 2_000_000_000
 # The first tensor is kept whole if it fits this often in the limit, less the reserve.
 _SHARES = 24
-# This much of the limit is spent only in the smallest portions, so that a program's last launches have room.
+# This much of the limit goes only to tensors of `_LEAST_WHOLE_BYTES`, so that the last launches have room.
 _RESERVE = 0.25
 _LEAST_WHOLE_BYTES = 64_000
 _EVEN_SLICES = 16
@@ -92,7 +92,7 @@ class Keeper:
         kept = KeptTensor(view, summary)
         if summary.is_constant or view.elements <= _FEW_ELEMENTS:
             return replace(kept, pattern=_hex(tensor, 1 if summary.is_constant else view.elements))
-        limit = self._portion(tensor.dtype)
+        limit = self._limit_for_next(tensor.dtype)
         in_a_slice = limit // _SLICES_IN_WHOLE // tensor.itemsize
         slices = _slices(view, in_a_slice, _peak(tensor)) if tensor.nbytes > limit else ()
         content = (
@@ -106,7 +106,7 @@ class Keeper:
             kept, file=file, size=on_host.nbytes, slices=slices, spread=_spread(summary, tensor.dtype)
         )
 
-    def _portion(self, dtype: torch.dtype) -> int:
+    def _limit_for_next(self, dtype: torch.dtype) -> int:
         """Returns how many bytes the next tensor may take."""
         usable = (1 - _RESERVE) * self._most
         spare = max(self._left - _RESERVE * self._most, 0)

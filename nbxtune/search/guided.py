@@ -174,6 +174,7 @@ class GuidedSearch(Search):
         return min(max(for_this_size, _WORTH_COMPILING), _WORTH_COMPILING_IN_ANY)
 
     def _left_of_limit(self, share: float) -> int:
+        """Returns how many more configs may be compiled before this share of the limit is reached."""
         limit = min(max(_LOWEST_LIMIT, len(self._space.configs) // 3), _HIGHEST_LIMIT)
         return round(share * limit) - len(self._shared.configs.keys() & self._rows.keys())
 

@@ -21,12 +21,16 @@ _LARGE_SHARE = 1 / 4
 
 @dataclass
 class Kept:
+    """One workload's inputs: those for dry runs, and once it has been screened, those for launches."""
+
     dry: DryRuns
     needed_bytes: int
     live: LiveRuns | None = None
 
 
 class KeptInputs:
+    """The workloads whose inputs stay on one card, within a limit in bytes."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._memory_bytes = device, device.available_bytes() or 0
         self._room_bytes = min(_MOST_BYTES, _SHARE_OF_MEMORY * self._memory_bytes)
@@ -37,10 +41,11 @@ class KeptInputs:
         return self._kept.get(workload.identity)
 
     def want(self, workload: Workload) -> None:
-        """Makes this the one workload that `offer` takes."""
+        """Marks the workload that is being searched. `offer` ignores all others, such as a proof's."""
         self._wanted = workload.identity
 
     def offer(self, workload: Workload, dry: DryRuns, needed_bytes: int) -> None:
+        """Keeps a workload that has just been traced, if it is the wanted one and there is room."""
         left_bytes = self._room_bytes - sum(each.needed_bytes for each in self._kept.values())
         fits = 0 < needed_bytes <= min(left_bytes, _SHARE_FOR_ONE * self._room_bytes)
         if fits and workload.identity == self._wanted:

@@ -51,7 +51,7 @@ class Runner(Protocol):
         return
 
     def release_inputs(self, workload: Workload) -> None:
-        """Says that it will not come back any more."""
+        """Frees the inputs that were kept for this workload."""
         return
 
     def prepare(self, workload: Workload) -> float | None:

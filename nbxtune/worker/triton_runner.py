@@ -249,7 +249,7 @@ class TritonRunner(Runner):
         return exclusion, exclusion.reason not in (Cause.OUT_OF_MEMORY, Cause.STRAY_WRITE)
 
     def _after_wrong_launch(self, checked: Checked) -> Checked:
-        """Drops the inputs that it may have written to. In the interpreter a stray write ends the process."""
+        """Drops the inputs that a wrong launch may have changed. Raises if it may have harmed the process."""
         if checked.exclusion:
             self._kept.clear()
         if checked.exclusion and checked.exclusion.reason == Cause.STRAY_WRITE:

@@ -25,7 +25,7 @@ from nbxtune.triton_adapter.fast.arguments import (
     dict_of,
     is_torch_tensor,
 )
-from nbxtune.triton_adapter.fast.library_runs import lock_and_inner_run, only_calls_tritons
+from nbxtune.triton_adapter.fast.library_runs import is_same_as_autotuner_run, lock_and_inner_run
 from nbxtune.triton_adapter.fast.reading import names_read_by
 from nbxtune.triton_adapter.fast.tree import Path
 from nbxtune.triton_adapter.picks import Picks
@@ -158,7 +158,7 @@ class Layers:
         if locked := lock_and_inner_run(run):
             with path.inside(f"{path.constant(run.__globals__)}[{locked[0]!r}]"):
                 return self._launch(layer, intercept.unwrapped(locked[1]), call, winner, ending)
-        if only_calls_tritons(path, run, layer):
+        if is_same_as_autotuner_run(path, run, layer):
             return self._launch(layer, intercept.unwrapped(Autotuner.run), call, winner, ending)
         is_tritons = run in intercept.stock_runs and (winner or versions.is_known(run))
         if is_taken_over(run, layer) and not winner and not self._picks.may_benchmark(layer):

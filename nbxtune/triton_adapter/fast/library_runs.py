@@ -45,11 +45,11 @@ def lock_and_inner_run(run: Any) -> tuple[str, Any] | None:
     return None
 
 
-def only_calls_tritons(path: Path, run: Any, layer: Any) -> bool:
-    """Branches on whether `run` is flash-linear-attention's, with that library's config files switched off.
+def is_same_as_autotuner_run(path: Path, run: Any, layer: Any) -> bool:
+    """Returns whether `Autotuner.run` can be used in place of `run`, and has the generated code test that.
 
-    It then builds a key that it never uses, which takes longer than a generated launch, and calls
-    `Autotuner.run` with the same arguments. They are off by default.
+    That holds for flash-linear-attention's subclass while `FLA_CACHE_MODE` is disabled, as it is by default.
+    Its `run` then only builds a key that it never uses, which takes longer than a whole generated launch.
     """
     if (check := _config_files_check(run, layer.__class__)) is None:
         return False
@@ -66,7 +66,7 @@ def only_calls_tritons(path: Path, run: Any, layer: Any) -> bool:
 
 @functools.lru_cache(64)
 def _config_files_check(run: Any, kind: type) -> Any:
-    """Returns the method that `run` asks whether to read config files, if both are as they are known."""
+    """Returns the class's `should_check_fla_cache`, if it and `run` have the form of fla 0.6's."""
     check = getattr(kind, "should_check_fla_cache", None)
     if kind.__bases__ != (Autotuner,) or not (type(run) is type(check) is FunctionType):
         return None
