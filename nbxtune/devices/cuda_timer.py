@@ -33,7 +33,7 @@ _CYCLES_PER_US = 2000
 # The card sleeps this long before a batch of samples, so that the host gets ahead.
 _HEAD_START_US = 300.0
 _MIN_RETRY_WAIT_US = 600.0
-_ATTEMPTS = 4
+_ATTEMPTS = 5
 # After this long without work a card may have lowered its clocks.
 _IDLE_S = 0.25
 _WARM_UP_FLUSHES = 150
@@ -215,10 +215,13 @@ class EventTimer:
             call.launch()
             end.record(stream)
             host_us = (time.perf_counter() - began) * 1e6
+            # A first launch may load its binary, which waits for all that is queued. A sleep as long as
+            # that would be waited for by the next load, and so the sleeps would grow with each config.
+            needed_us = 0.0 if call.host_us == math.inf else min(host_us, call.host_us + 2 * wait_us)
             call.host_us = min(call.host_us, host_us)
             if call.waits_for_card or not control.query():
                 return
-            wait_us = max(_MIN_RETRY_WAIT_US, 2 * min(host_us, call.host_us + 2 * wait_us))
+            wait_us = max(_MIN_RETRY_WAIT_US, 2 * needed_us)
         call.waits_for_card = True
 
     def _graphed(self, run: Run) -> _TimedCall:

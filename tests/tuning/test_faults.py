@@ -64,6 +64,15 @@ def test_on_fault_continue_goes_on_past_a_broken_reference(project):
 
 
 @pytest.mark.gpu
+def test_a_new_worker_races_many_configs_that_only_the_crashed_one_had_loaded(project):
+    innocent = [f"none{number}" for number in range(24)]
+    rules = {"launch_timeout": "3s"}
+    campaign = project.campaign(rules=rules, k=hazards(*innocent, "illegal_address"))
+    ran = project.run("sweep", campaign, "--keep-going", expect=3)
+    assert len(ran.lines("FAULT")) == 1 and len(project.entries()) == 1
+
+
+@pytest.mark.gpu
 def test_an_endless_compile_is_ended(project):
     ran = project.run(
         "sweep", project.campaign(rules={"compile_timeout": 3}, k=hazards("endless_compile", "none"))
