@@ -14,13 +14,12 @@ from tests.fake_device import WRONG, Crash, FakeRunner, kernel
 
 @pytest.fixture
 def sweep(project, nbxtune, fake, monkeypatch):
-    def run(own, guessed, *flags, grid="auto", **sizes):
+    def run(own, guessed, *flags, grid="auto", expect=0, **sizes):
         survey = Survey(own[0], tuple(own), guessed=tuple(guessed))
         monkeypatch.setattr(FakeRunner, "propose", lambda *_: survey)
         auto = {**kernel(1), "kernel": "sound.py:axpy_kernel", "grid": grid}
-        return nbxtune(
-            "sweep", project.campaign(**{k: {**auto, "shapes": {"n": n}} for k, n in sizes.items()}), *flags
-        )
+        campaign = project.campaign(**{k: {**auto, "shapes": {"n": n}} for k, n in sizes.items()})
+        return nbxtune("sweep", campaign, *flags, expect=expect)
 
     return run
 
@@ -47,6 +46,23 @@ def test_a_guess_that_crashes_is_no_fault(fake, sweep):
     fake.trouble = trouble
     ran = sweep(blocks(64), blocks(16, 32), k=1)
     assert ran.verdicts() == {16: "fault", 32: "won", 64: "beaten"} and not ran.lines("FAULT")
+
+
+@pytest.mark.parametrize(("own", "guessed", "crashes"), [([64], [16, 32], 1), ([64, 16], [32], 3)])
+def test_only_a_guess_that_crashed_is_kept_from_the_kernels_other_keys(
+    project, fake, sweep, own, guessed, crashes
+):
+    crashed = []
+
+    def trouble(step, _card, shape, config):
+        if step == "check" and config["BLOCK"] == 16:
+            crashed.append(shape)
+            raise Crash("an illegal address")
+
+    fake.trouble = trouble
+    sweep(blocks(*own), blocks(*guessed), "--keep-going", expect=3 * (16 in own), k=[1, 2, 3], other=[1])
+    assert len(crashed) == crashes + 1
+    assert [entry["config"] for entry in project.entries()] == blocks(32) * 4
 
 
 @pytest.fixture
