@@ -68,8 +68,10 @@ class CudaDevice:
         if memory["reserved_bytes"]["all"]["current"] > needed_bytes:
             torch.cuda.empty_cache()
 
-    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> EventTimer:
-        return EventTimer(self._timer_state, timing, restore)
+    def timer(
+        self, timing: Timing, restore: Callable[[], None] | None, *, may_graph: bool = True
+    ) -> EventTimer:
+        return EventTimer(self._timer_state, timing, restore, may_graph=may_graph)
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
         return self._lock

@@ -143,10 +143,18 @@ class _TimedCall:
 class EventTimer:
     """Times calls with CUDA events, with a cold, clean or warm cache."""
 
-    def __init__(self, shared: SharedTimerState, timing: Timing, restore: Callable[[], None] | None) -> None:
+    def __init__(
+        self,
+        shared: SharedTimerState,
+        timing: Timing,
+        restore: Callable[[], None] | None,
+        *,
+        may_graph: bool = True,
+    ) -> None:
         self._shared = shared
         self._restore = restore or (lambda: None)
         self._warm, self._clean = timing == "warm", timing == "clean"
+        self._uses_graphs = self._warm and may_graph
         self._calls: dict[Run, _TimedCall] = {}
         # A call that changes its inputs cannot be repeated inside the timed span.
         self._repeats = 1 if restore else 0
@@ -160,7 +168,7 @@ class EventTimer:
         for position, run in enumerate(runs):
             if run not in self._calls:
                 at(position)
-                self._calls[run] = self._graphed(run) if self._warm else _TimedCall(run)
+                self._calls[run] = self._graphed(run) if self._uses_graphs else _TimedCall(run)
         samples = self._time([self._calls[run] for run in runs], at)
         samples = replace(samples, control_us=[*control_us, *samples.control_us])
         if self._warm:

@@ -35,7 +35,7 @@ class Device(Protocol):
     def tidy(self) -> None:
         """Frees cached memory between keys."""
 
-    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> Timer:
+    def timer(self, timing: Timing, restore: Callable[[], None] | None, *, may_graph: bool = True) -> Timer:
         """Makes a timer. `restore` resets the inputs before each sample, for calls that change them."""
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:

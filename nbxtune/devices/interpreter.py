@@ -33,7 +33,9 @@ class Interpreter:
     def tidy(self) -> None:
         """Does nothing, since torch does not cache host memory."""
 
-    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> _WallClock:
+    def timer(
+        self, timing: Timing, restore: Callable[[], None] | None, *, may_graph: bool = True
+    ) -> _WallClock:
         return _WallClock(restore)
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:

@@ -41,7 +41,9 @@ class AbsentCard:
     def tidy(self) -> None:
         """Does nothing, since nothing is allocated."""
 
-    def timer(self, timing: Timing, restore: Callable[[], None] | None) -> NoReturn:
+    def timer(
+        self, timing: Timing, restore: Callable[[], None] | None, *, may_graph: bool = True
+    ) -> NoReturn:
         raise TypeError("nothing can be timed on a card that is not there")
 
     @contextlib.contextmanager

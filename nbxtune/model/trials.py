@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from nbxtune.model.guards import ProbePlan, ProvenLaunch
 from nbxtune.model.keys import Config
-from nbxtune.model.spec import KernelSpec, Problem
+from nbxtune.model.spec import KernelSpec, Problem, Timing
 from nbxtune.model.verdicts import Exclusion
 
 # A kernel may seem this much faster than the limit, since what it writes can stay in the cache.
@@ -71,6 +71,8 @@ class Workload:
     spec: KernelSpec
     problem: Problem
     seed: int
+    other_timing: Timing | None = None
+    """Takes the place of the campaign's `timing`. The call is then never put in a CUDA graph."""
 
     @property
     def identity(self) -> object:

@@ -10,6 +10,7 @@ from nbxtune.worker.proof.keep_bits import screen_bits
 from nbxtune.worker.proof.step import prove
 from nbxtune.worker.race.across_sizes import time_across_sizes
 from nbxtune.worker.race.step import race, time_roughly
+from nbxtune.worker.race.ties import break_ties
 from nbxtune.worker.screen.step import screen
 from nbxtune.worker.task import Task
 from nbxtune.worker.trace.step import NotCompiledError, require_binaries
@@ -43,6 +44,8 @@ def _run_steps(worker: DeviceWorker, task: Task) -> Task:
         if task.proves:
             task = worker.save(time_across_sizes(worker, task))
             task = prove(worker, screen_bits(worker, task))
+        elif task.spec.auto_grid:
+            task = break_ties(worker, task)
         if task.candidates.winner:
             return task
         # The fastest is out, so those that lost to it race again.

@@ -15,6 +15,7 @@ from nbxtune.correctness.expected import Expected, ExpectedByCheck, ExpectedByRe
 from nbxtune.correctness.guarded_inputs import HUGE, NOT_A_NUMBER, ROUNDS, GuardedInputs, Poison
 from nbxtune.correctness.inputs import has_drawn_since, rewinders, seed_everything
 from nbxtune.devices.interface import Device, Run, Timer
+from nbxtune.model.spec import Timing
 from nbxtune.model.trials import Checked, PlainCall, Samples, Trial, Workload
 from nbxtune.model.verdicts import Cause, Exclusion, Verdict
 from nbxtune.rules.slowness import Budget
@@ -59,7 +60,7 @@ class LiveRuns:
         self.workload = workload
         self.code, self.device, self.activity = code, device, activity
         self._rules = workload.spec.rules
-        self._timer: Timer | None = None
+        self._timers: dict[Timing | None, Timer] = {}
         self._runs: dict[str, Run] = {}
         self._may_keep = not (code.takes_config or code.spec.captured)
         self._kept: KeptCall | None = None
@@ -170,10 +171,13 @@ class LiveRuns:
     def restore(self) -> None:
         self.arena.restore()
 
-    def sample(self, trials: Mapping[str, Trial], order: Sequence[str]) -> Samples:
-        if self._timer is None:
+    def sample(
+        self, trials: Mapping[str, Trial], order: Sequence[str], other_timing: Timing | None
+    ) -> Samples:
+        if other_timing not in self._timers:
             restore = self._checker.restore if self._checker.inputs_change else None
-            self._timer = self.device.timer(self.workload.spec.timing, restore)
+            timing = other_timing or self.workload.spec.timing
+            self._timers[other_timing] = self.device.timer(timing, restore, may_graph=not other_timing)
         self._runs |= {name: self._run(trials[name]) for name in set(order) - self._runs.keys()}
 
         def announce(position: int) -> None:
@@ -181,7 +185,7 @@ class LiveRuns:
             self.activity.post("launch", self._rules.launch_timeout_s)
 
         try:
-            return self._timer.sample([self._runs[name] for name in order], announce)
+            return self._timers[other_timing].sample([self._runs[name] for name in order], announce)
         finally:
             self._checker.restore()
 

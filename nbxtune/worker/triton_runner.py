@@ -142,7 +142,7 @@ class TritonRunner(Runner):
         return self._after_wrong_launch(self._live_runs(workload).screen(trial, budget))
 
     def sample(self, workload: Workload, trials: Mapping[str, Trial], order: Sequence[str]) -> Samples:
-        return self._live_runs(workload).sample(trials, order)
+        return self._live_runs(workload).sample(trials, order, workload.other_timing)
 
     def resized(
         self,

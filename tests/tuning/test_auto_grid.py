@@ -38,6 +38,38 @@ def test_the_best_of_the_authors_list_stays_unless_it_is_clearly_beaten(project,
     assert beaten["timing"]["default_us"] == pytest.approx(100, abs=1)
 
 
+@pytest.mark.parametrize(("first_us", "winner"), [(99.5, 2), (90, 1)])
+@pytest.mark.parametrize("mode", ["cold", "warm"])
+def test_only_a_tie_in_the_authors_list_is_decided_by_other_contents_of_the_cache(
+    project, fake, sweep, monkeypatch, mode, first_us, winner
+):
+    sample = FakeRunner.sample
+
+    def by_mode(runner, workload, trials, order):
+        fake.times_us = {1: first_us, 2: 70 if workload.other_timing == mode else 100, 3: 200}
+        return sample(runner, workload, trials, order)
+
+    monkeypatch.setattr(FakeRunner, "sample", by_mode)
+    sweep(blocks(1, 2), blocks(3), k=1)
+    (entry,) = project.entries()
+    assert entry["config"] == entry["timing"]["default"] == {"BLOCK": winner}
+
+
+def test_a_crash_while_a_tie_is_decided_leaves_the_races_order(project, fake, sweep, monkeypatch):
+    sample = FakeRunner.sample
+
+    def crashing(runner, workload, trials, order):
+        samples = sample(runner, workload, trials, order)
+        if workload.other_timing:
+            raise Crash("an illegal address")
+        return samples
+
+    monkeypatch.setattr(FakeRunner, "sample", crashing)
+    fake.times_us = {1: 100, 2: 99.5}
+    sweep(blocks(1, 2), [], k=1)
+    assert project.entries()[0]["config"] == {"BLOCK": 2}
+
+
 def test_a_guess_that_crashes_is_no_fault(fake, sweep):
     def trouble(step, _card, _shape, config):
         if step == "check" and config["BLOCK"] == 16:
