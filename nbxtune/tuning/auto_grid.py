@@ -38,7 +38,7 @@ async def race_own_configs(run: KeyRun, survey: Survey, space: SearchSpace) -> N
     run.guesses = set(map(mark, survey.guessed)) - own.keys()
     run.task = replace(before, proves=False)
     task = await run.find_winner(
-        before.candidates.adding(own), may_give_up=before.spec.search != "exhaustive"
+        replace(before.candidates.adding(own), own=tuple(own)), may_give_up=before.spec.search != "exhaustive"
     )
     candidates, default = task.candidates, before.candidates.default
     if task.spec.default is None:

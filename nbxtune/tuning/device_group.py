@@ -15,7 +15,7 @@ from nbxtune.model.keys import Key
 from nbxtune.model.spec import KernelSpec, Rules
 from nbxtune.model.text import count
 from nbxtune.model.trials import KernelFacts
-from nbxtune.model.verdicts import Exclusion, Tag
+from nbxtune.model.verdicts import Tag
 from nbxtune.tuning.card import Card
 from nbxtune.tuning.compiler import Compiler, compile_pool
 from nbxtune.tuning.effort import DeviceTimes
@@ -69,8 +69,6 @@ class DeviceGroup:
         self.device_times = DeviceTimes()
         self.tuned_functions: set[str] = set()
         """The names of the Triton kernels whose winners this run may store."""
-        self.crashed_guesses: dict[tuple[str, str], Exclusion] = {}
-        """By a kernel's name and a config's id, the guessed configs that have cost a worker."""
         self.joint_proofs = asyncio.Lock()
         self._results: dict[Key, KeyResult] = {}
         self._prefix = "" if is_only_kind else f"{kind_label(self.device.name, self.device.triton)}: "

@@ -217,7 +217,7 @@ class KeyRun:
 
     async def _comes_back(self, card: Card, function: Callable[[DeviceWorker, Task], Task]) -> bool:
         """Sends the task once, and returns whether it came back."""
-        task, began = replace(self._without_crashed_guesses(), missing=()), time.monotonic()
+        task, began = replace(self.task, missing=()), time.monotonic()
         try:
             self.task = await card.call(task.spec.rules, function, task)
         except CallFailedError as failure:
@@ -228,7 +228,6 @@ class KeyRun:
                 self._retried.add(failure.note[:3])
             else:
                 self.task = after_failure(self.task, failure, is_rehearsal=card.info.is_rehearsal)
-                self._note_crashed_guess(failure)
             return False
         if card.compiler:
             # A proof's few binaries go ahead of the other keys' many.
@@ -237,24 +236,6 @@ class KeyRun:
             )
             self._first_to_need += card.compiler.submit(task.spec, self.task.missing, urgent=is_urgent)
         return True
-
-    def _note_crashed_guess(self, failure: CallFailedError) -> None:
-        if (name := failure.note.candidate) in self.guesses and not failure.worker_survives:
-            out = self.task.candidates[name].exclusion
-            if out and out.verdict == Verdict.FAULT and out.reason != Cause.OUT_OF_MEMORY:
-                elsewhere = replace(out, detail=f"{out.detail}, on {self.key}")
-                self.group.crashed_guesses[self.task.spec.name, name] = elsewhere
-
-    def _without_crashed_guesses(self) -> Task:
-        """Excludes the guesses that crashed on another key, since each new worker takes seconds to start."""
-        candidates = self.task.candidates
-        crashed = {
-            name: exclusion
-            for (kernel, name), exclusion in self.group.crashed_guesses.items()
-            if kernel == self.task.spec.name and name in self.guesses and name != candidates.stored
-            if name in candidates.by_id and candidates[name].is_unscreened
-        }
-        return self.task.having(candidates.excluding(crashed))
 
     async def _compile(self, *, all_of_them: bool, may_give_up: bool) -> bool:
         """Waits for the missing binaries. With `may_give_up`, returns True if only long compiles are left."""

@@ -67,12 +67,10 @@ def _has_passed(candidates: Candidates, name: str) -> bool:
 
 
 def _finalists(candidates: Candidates, own: Sequence[str]) -> list[str]:
-    """Picks the configs to time at other sizes: the fastest, the default, and then the next fastest."""
+    """Picks the configs to time at other sizes: the fastest, the program's own best, and the next fastest."""
     leader, *others = (name for name in candidates.ranking if candidates[name].final)
-    default = [name for name in own[:1] if candidates[name].may_win or candidates.default_may_win]
-    others = [
-        name for name in (*default, *others) if candidates[name].final and _has_passed(candidates, name)
-    ]
+    listed = [name for name in own[:_OWN_CONFIGS] if candidates[name].may_win or candidates.default_may_win]
+    others = [name for name in (*listed, *others) if candidates[name].final and _has_passed(candidates, name)]
     return list(dict.fromkeys([leader, *others]))[:_FINALISTS]
 
 

@@ -141,7 +141,10 @@ def _select_winner(candidates: Candidates) -> Candidates:
         defaults := [name for name in candidates.defaults if name in compared]
     ):
         default = min(defaults, key=lambda name: compared[name].us)
-        is_unbeaten = candidates.default_keeps_ties and not compared[first].beats(compared[default])
+        # The default may have won a tie with a slightly faster config of the same list.
+        listed = [] if first in candidates.own else [candidates[name] for name in candidates.own]
+        to_beat = [compared[default], *(each.final for each in listed if each.final and each.has_passed)]
+        is_unbeaten = candidates.default_keeps_ties and not all(map(compared[first].beats, to_beat))
         if is_unbeaten or compared[default].beats(compared[first]):
             first, candidates = default, candidates.changing(default, may_win=True)
     return replace(candidates, ranking=tuple(dict.fromkeys([first, *candidates.ranking])))

@@ -20,12 +20,13 @@ _OTHER_TIMINGS = -1
 
 
 def break_ties(worker: DeviceWorker, task: Task) -> Task:
-    """Sorts the configs that tie for the lead by the sum of their cold, clean and warm times.
+    """Sorts the program's fastest own configs, if they tie, by the sum of their cold, clean and warm times.
 
     A stored winner that is among them stays first.
     """
     candidates = task.candidates
-    finals = {name: final for name in candidates.ranking if (final := candidates[name].final)}
+    own = (name for name in candidates.ranking if name in candidates.own)
+    finals = {name: final for name in own if (final := candidates[name].final)}
     totals_us = {
         name: final.us for name, final in finals.items() if not any(o.beats(final) for o in finals.values())
     }
