@@ -64,6 +64,7 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out of memory"
     DISK_FULL = "the disk is full"
     CRASH = "the worker died"
+    CRASHED_ELSEWHERE = "it crashed on another key"
     LAUNCH_TIMEOUT = "launch_timeout passed"
     COMPILE_TIMEOUT = "compile_timeout passed"
     LONG_COMPILE = "slow to compile, and unlikely to win"

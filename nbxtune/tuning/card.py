@@ -14,6 +14,7 @@ from nbxtune.model.units import format_duration
 from nbxtune.model.verdicts import Cause, Exclusion, Verdict
 from nbxtune.rules import slowness
 from nbxtune.tuning.compiler import Compiler
+from nbxtune.tuning.crashed_guesses import CrashedGuesses
 from nbxtune.worker.activity import Note
 from nbxtune.worker.device_worker import CallFailedError, DeviceWorker
 from nbxtune.worker.runtime import Runtime
@@ -36,6 +37,7 @@ class Card:
         self.name = name
         """A name such as `cuda:0`. One node's interpreter workers share theirs, as they fail alike."""
         self.compiler: Compiler | None = None
+        self.crashed_guesses = CrashedGuesses()
         self._make_state = functools.partial(
             DeviceWorker, runtime.open_runner, replace(node.choice, index=index)
         )

@@ -17,6 +17,7 @@ from nbxtune.model.spec import KernelSpec, KeySpec
 from nbxtune.model.trials import Built, PlainCall, Survey
 from nbxtune.model.verdicts import Cause, ExcludedError, Exclusion, Tag, Verdict
 from nbxtune.tuning.card import Card
+from nbxtune.tuning.crashed_guesses import taken_back
 from nbxtune.tuning.device_group import DeviceGroup
 from nbxtune.tuning.failures import after_failure
 from nbxtune.tuning.health import Failure, KeyHistory
@@ -216,8 +217,9 @@ class KeyRun:
             self._close_history()
 
     async def _comes_back(self, card: Card, function: Callable[[DeviceWorker, Task], Task]) -> bool:
-        """Sends the task once, and returns whether it came back."""
-        task, began = replace(self.task, missing=()), time.monotonic()
+        """Sends the task once. Returns False if it has to be sent again."""
+        task = card.crashed_guesses.leave_out(replace(self.task, missing=()), self.guesses)
+        began = time.monotonic()
         try:
             self.task = await card.call(task.spec.rules, function, task)
         except CallFailedError as failure:
@@ -228,6 +230,10 @@ class KeyRun:
                 self._retried.add(failure.note[:3])
             else:
                 self.task = after_failure(self.task, failure, is_rehearsal=card.info.is_rehearsal)
+                card.crashed_guesses.note(task, failure)
+            return False
+        if function is find_winner and not self.task.missing and (more := taken_back(self.task.candidates)):
+            self.task = self.task.having(more)
             return False
         if card.compiler:
             # A proof's few binaries go ahead of the other keys' many.

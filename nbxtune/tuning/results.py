@@ -88,7 +88,11 @@ def search_record(task: Task, kernel: SweptKernel, space: SearchSpace, *, partia
     tried = {
         name: c for name, c in task.candidates.by_id.items() if c.may_win and (c.samples_us or c.exclusion)
     }
-    put_off = {name for name, c in tried.items() if c.exclusion and c.exclusion.is_for_lack_of_room}
+    put_off = {
+        name
+        for name, c in tried.items()
+        if (out := c.exclusion) and (out.is_for_lack_of_room or out.reason == Cause.CRASHED_ELSEWHERE)
+    }
     grid = "" if put_off and mode == "exhaustive" else kernel.grid
     return SearchRecord(mode, partial, grid, join_marks({*space.left_out, *tried} - put_off))
 

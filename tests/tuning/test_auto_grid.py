@@ -9,7 +9,7 @@ import pytest
 from nbxtune.executor.inline import InlineWorker
 from nbxtune.model.trials import Limits, Survey
 from nbxtune.rules import slowness
-from tests.fake_device import WRONG, Crash, FakeRunner, kernel
+from tests.fake_device import WRONG, Crash, FakeRunner, card, kernel
 
 
 @pytest.fixture
@@ -38,21 +38,25 @@ def test_the_best_of_the_authors_list_stays_unless_it_is_clearly_beaten(project,
     assert beaten["timing"]["default_us"] == pytest.approx(100, abs=1)
 
 
-@pytest.mark.parametrize(("first_us", "winner"), [(99.5, 2), (90, 1)])
+@pytest.mark.parametrize(
+    ("first_us", "guess_us", "winner", "default"),
+    [(1000, 2000, 2, 2), (900, 2000, 1, 1), (1000, 995, 1, 2), (1000, 980, 3, 2)],
+)
 @pytest.mark.parametrize("mode", ["cold", "warm"])
-def test_only_a_tie_in_the_authors_list_is_decided_by_other_contents_of_the_cache(
-    project, fake, sweep, monkeypatch, mode, first_us, winner
+def test_a_tie_in_the_authors_list_is_decided_by_other_timings_and_a_guess_must_beat_both(
+    project, fake, sweep, monkeypatch, mode, first_us, guess_us, winner, default
 ):
     sample = FakeRunner.sample
 
     def by_mode(runner, workload, trials, order):
-        fake.times_us = {1: first_us, 2: 70 if workload.other_timing == mode else 100, 3: 200}
+        fake.times_us = {1: first_us, 2: 700 if workload.other_timing == mode else 1012, 3: guess_us}
         return sample(runner, workload, trials, order)
 
     monkeypatch.setattr(FakeRunner, "sample", by_mode)
-    sweep(blocks(1, 2), blocks(3), k=1)
-    (entry,) = project.entries()
-    assert entry["config"] == entry["timing"]["default"] == {"BLOCK": winner}
+    for flags in ((), ("--fresh",)):
+        sweep(blocks(1, 2), blocks(3), *flags, k=1)
+        (entry,) = project.entries()
+        assert [entry["config"], entry["timing"]["default"]] == blocks(winner, default)
 
 
 def test_a_crash_while_a_tie_is_decided_leaves_the_races_order(project, fake, sweep, monkeypatch):
@@ -95,6 +99,42 @@ def test_only_a_guess_that_crashed_is_kept_from_the_kernels_other_keys(
     sweep(blocks(*own), blocks(*guessed), "--keep-going", expect=3 * (16 in own), k=[1, 2, 3], other=[1])
     assert len(crashed) == crashes + 1
     assert [entry["config"] for entry in project.entries()] == blocks(32) * 4
+
+
+def crash_of_16_at_size_1(step, _card, shape, config):
+    if step == "check" and (config["BLOCK"], shape["n"]) == (16, 1):
+        raise Crash("an illegal address")
+
+
+def test_an_exhaustive_sweep_tries_a_guess_that_was_left_out_for_a_crash(project, fake, sweep):
+    fake.trouble = crash_of_16_at_size_1
+    for flags, winners in (((), (32, 32)), (("--search", "exhaustive"), (32, 16))):
+        sweep(blocks(64), blocks(16, 32), *flags, k=[1, 2])
+        assert [entry["config"] for entry in project.entries()] == blocks(*winners)
+
+
+def test_a_guess_that_crashed_on_another_key_is_tried_if_nothing_else_wins(project, fake, sweep):
+    def trouble(step, card, shape, config):
+        crash_of_16_at_size_1(step, card, shape, config)
+        return WRONG if step == "prove" and (config["BLOCK"], shape["n"]) == (64, 2) else None
+
+    fake.trouble = trouble
+    sweep(blocks(64), blocks(16), k=[1, 2])
+    assert [entry["config"] for entry in project.entries()] == blocks(64, 16)
+
+
+def test_a_faulty_cards_crashes_keep_no_guess_from_another_card(project, fake, sweep):
+    broken = set()
+
+    def trouble(step, card, _shape, config):
+        if card == 0 and step == "check" and config["BLOCK"] != 64:
+            broken.add(card)
+        if card in broken and step in ("check", "sample", "prove"):
+            raise Crash("an ECC error")
+
+    fake.cards, fake.trouble = [card(), card()], trouble
+    sweep(blocks(64), blocks(16, 32), k=[1, 2, 3, 4])
+    assert [entry["config"] for entry in project.entries()] == blocks(16) * 4
 
 
 @pytest.fixture
