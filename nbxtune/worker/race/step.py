@@ -142,8 +142,9 @@ def _select_winner(candidates: Candidates) -> Candidates:
     ):
         default = min(defaults, key=lambda name: compared[name].us)
         # The default may have won a tie with a slightly faster config of the same list.
-        listed = [] if first in candidates.own else [candidates[name] for name in candidates.own]
-        to_beat = [compared[default], *(each.final for each in listed if each.final and each.has_passed)]
+        listed = () if first in candidates.own else candidates.own
+        finals = (each.final for name, each in candidates.contenders.items() if name in listed)
+        to_beat = [compared[default], *filter(None, finals)]
         is_unbeaten = candidates.default_keeps_ties and not all(map(compared[first].beats, to_beat))
         if is_unbeaten or compared[default].beats(compared[first]):
             first, candidates = default, candidates.changing(default, may_win=True)
