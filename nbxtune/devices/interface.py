@@ -36,7 +36,10 @@ class Device(Protocol):
         """Frees cached memory between keys."""
 
     def timer(self, timing: Timing, restore: Callable[[], None] | None, *, may_graph: bool = True) -> Timer:
-        """Makes a timer. `restore` resets the inputs before each sample, for calls that change them."""
+        """Makes a timer. `restore` resets the inputs before each sample, for calls that change them.
+
+        With `may_graph`, warm timing may repeat a short call inside a CUDA graph.
+        """
 
     def hosting(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context that all of the user's code must run in, such as the card's lock."""

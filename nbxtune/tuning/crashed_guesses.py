@@ -1,4 +1,4 @@
-"""Keeps a guessed config that has crashed from a kernel's other keys, since a new worker takes seconds."""
+"""Skips a guessed config that has crashed on another key, since each new worker takes seconds to start."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class CrashedGuesses:
             self._by_kernel[task.spec.name].add(failure.note.candidate)
 
     def leave_out(self, task: Task, guesses: Collection[str]) -> Task:
-        """Excludes those that are among these guesses, unless the key has nothing else that could win."""
+        """Excludes the key's guessed configs that have crashed, unless it has no other that could win."""
         candidates = task.candidates
         crashed = [
             name
@@ -40,7 +40,7 @@ class CrashedGuesses:
 
 
 def taken_back(candidates: Candidates) -> Candidates | None:
-    """Returns the candidates with those that were left out, if there are any and no other has won."""
+    """Undoes `leave_out` for a key with no winner. Returns None if it has one, or if none was left out."""
     left_out = {name: each for name, each in candidates.by_id.items() if each.exclusion == _LEFT_OUT}
     if candidates.winner or not left_out:
         return None

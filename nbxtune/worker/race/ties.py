@@ -1,4 +1,4 @@
-"""Decides between configs that tie in a race, by their times with other contents of L2.
+"""Decides between configs that tie in a race, by timing them with a cold, a clean and a warm L2.
 
 Configs often tie because all of them wait for memory. In a program the kernel before has left some inputs in
 L2, and they may then be several percent apart.
@@ -15,7 +15,7 @@ from nbxtune.worker.device_worker import DeviceWorker
 from nbxtune.worker.race.side_by_side import time_in_turns
 from nbxtune.worker.task import Task
 
-# Stands for this step among a task's `untimed` sizes, so that a failure here is not met twice.
+# Stands for this step among a task's `untimed` sizes, so that it is skipped once it has failed.
 _OTHER_TIMINGS = -1
 
 
