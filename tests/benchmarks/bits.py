@@ -65,10 +65,8 @@ def compare_bits():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        nbxtune.set_store(folder / "store")
-        nbxtune.sweep(
-            reference.write(folder, "bits.json", campaign()), store=folder / "store", out=folder / "runs"
-        )
+        os.environ["NBXTUNE_STORE"] = str(folder / "store")
+        nbxtune.sweep(reference.write(folder, "bits.json", campaign()), out=folder / "runs")
         if DEVICE == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"
         compare_bits()

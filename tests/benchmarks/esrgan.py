@@ -4,6 +4,7 @@ The winners run under `serve("error")`, so a miss ends it. Each time is from rep
 """
 
 import functools
+import os
 import tempfile
 
 import torch
@@ -66,7 +67,7 @@ def main():
     with nbxtune.serve("error"):
         measure("winners", image, expected, conv2d.conv2d)
     with tempfile.TemporaryDirectory() as empty:
-        nbxtune.set_store(empty)
+        os.environ["NBXTUNE_STORE"] = empty
         measure("default configs", image, expected, conv2d.conv2d)
     torch.backends.cudnn.benchmark = True
     measure("cuDNN", image, expected, functional.conv2d)
