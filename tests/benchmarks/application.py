@@ -45,6 +45,9 @@ def main(folder, options):
         runs["exported"] = step(folder, measure, "cache-exported", TRITON_CACHE_AUTOTUNING="1")
     if options.hand_grid:
         runs["hand grid"] = step(folder, [sys.executable, reference.HERE / "hand_grid.py", *measure[1:-1]])
+    # A miss may have left Triton's own pick beside the binaries.
+    for saved in (folder / "cache").rglob("*.autotune.json"):
+        saved.unlink()
     runs["stock"] = step(folder, [*measure, "--wall"], "cache" if options.warm else "cache-stock")
     for lines in zip(*(printed.splitlines() for printed in runs.values()), strict=True):
         show(dict(zip(runs, map(json.loads, lines), strict=True)))
