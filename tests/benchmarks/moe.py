@@ -46,6 +46,9 @@ def graph_of(call, batches):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for batch in batches:
+            # An engine sorts the tokens here, in a small kernel. Without one, SGLang's programmatic launch
+            # starts a layer's blocks during the layer before, and a time at 2 tokens varies by over 10%.
+            batch.down.slot_weights.mul_(1)
             call(batch)
     return graph
 
